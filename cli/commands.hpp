@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "moeq/moeq.hpp"
+
+namespace moeq::cli {
+
+using Json = nlohmann::ordered_json;
+
+/// The flags that choose how operators run.
+struct OperatorFlags {
+    int threads = 0;
+    std::string device = "cpu";
+    std::string isa;
+    std::string precision = "auto";
+    std::string kernel = "auto";
+    bool batch_invariant = false;
+    bool no_repack = false;
+
+    Options options() const {
+        return {Context::shared({.threads = threads, .device = device, .isa = isa}), parse_precision(precision),
+                parse_kernel(kernel), batch_invariant, !no_repack};
+    }
+};
+
+/// What a command found, for programs and for people.
+struct Report {
+    Json json;
+    std::string text;
+    bool passed = true;
+};
+
+struct RunArguments {
+    std::string file;
+    int layer = 0;
+    std::string input;
+    std::string output;
+    OperatorFlags flags;
+};
+
+struct VerifyArguments {
+    std::optional<std::string> file;
+    std::vector<int> layers;
+    std::vector<std::string> formats;
+    int tokens = 32;
+    OperatorFlags flags;
+};
+
+struct BenchArguments {
+    std::optional<std::string> file;
+    std::vector<int> layers;
+    std::string shape = "qwen3-30b";
+    std::string format;
+    std::string down_format;
+    std::vector<int> tokens = {1, 8, 64, 512};
+    double skew = 0;
+    double seconds = 0.7;
+    OperatorFlags flags;
+};
+
+Report info();
+Report inspect(const std::string& file);
+Report run(const RunArguments& arguments);
+Report verify(const VerifyArguments& arguments);
+Report bench(const BenchArguments& arguments);
+
+}  // namespace moeq::cli

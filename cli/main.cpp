@@ -1,0 +1,112 @@
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <functional>
+
+#include "commands.hpp"
+#include "support/errors.hpp"
+#include "workloads.hpp"
+
+namespace moeq::cli {
+namespace {
+
+constexpr int kCheckFailed = 1;
+constexpr int kError = 2;
+
+void add_operator_flags(CLI::App& command, OperatorFlags& flags) {
+    command.add_option("--threads", flags.threads, "Threads (default: the physical cores allowed)");
+    command.add_option("--device", flags.device, "Device")->capture_default_str();
+    command.add_option("--isa", flags.isa, "CPU path, as `moeq info` lists them");
+    command.add_option("--precision", flags.precision, "auto, int8 or f32")->capture_default_str();
+    command.add_option("--kernel", flags.kernel, "auto, matvec or gemm")->capture_default_str();
+    command.add_flag("--batch-invariant", flags.batch_invariant, "Give a token the same bits in any batch");
+    command.add_flag("--no-repack", flags.no_repack, "Compute from the source bytes, with no packed copy");
+}
+
+void add_run(CLI::App& command, RunArguments& arguments) {
+    command.add_option("file", arguments.file, "A GGUF file, or any shard of one")->required();
+    command.add_option("--layer", arguments.layer, "The layer's number")->required();
+    command.add_option("--input", arguments.input, "A .npy array of floats, [..., hidden]")->required();
+    command.add_option("--output", arguments.output, "The .npy file to write, shaped like the input")->required();
+    add_operator_flags(command, arguments.flags);
+}
+
+void add_verify(CLI::App& command, VerifyArguments& arguments) {
+    auto* file = command.add_option("file", arguments.file, "A GGUF file (default: a built-in layer in every format)");
+    command.add_option("--layer", arguments.layers, "Only these layers")->delimiter(',')->needs(file);
+    command.add_option("--format", arguments.formats, "Only these formats")->delimiter(',')->excludes(file);
+    command.add_option("--tokens", arguments.tokens, "Tokens")->check(CLI::Range(1, 1 << 16))->capture_default_str();
+    add_operator_flags(command, arguments.flags);
+}
+
+void add_bench(CLI::App& command, BenchArguments& arguments) {
+    auto* file = command.add_option("file", arguments.file, "A GGUF file (default: a named shape)");
+    command.add_option("--layer", arguments.layers, "Only these layers")->delimiter(',')->needs(file);
+    command.add_option("--shape", arguments.shape, shape_names())->capture_default_str()->excludes(file);
+    command.add_option("--format", arguments.format, "Weight format (default: the shape's)")->excludes(file);
+    command.add_option("--down-format", arguments.down_format, "Another format for down")->excludes(file);
+    command.add_option("--skew", arguments.skew, "Zipf exponent of the routing (default: uniform)")
+        ->check(CLI::Range(0.0, 3.0))
+        ->excludes(file);
+    command.add_option("--tokens", arguments.tokens, "Token counts")
+        ->delimiter(',')
+        ->check(CLI::Range(1, 1 << 16))
+        ->capture_default_str();
+    command.add_option("--seconds", arguments.seconds, "Time spent on each token count")
+        ->check(CLI::Range(0.0, 3600.0))
+        ->capture_default_str();
+    add_operator_flags(command, arguments.flags);
+}
+
+int execute(int argc, char** argv) {
+    CLI::App app("Runs the expert layers of quantized mixture-of-experts models.", "moeq");
+    app.set_version_flag("--version", version());
+    app.require_subcommand(0, 1);
+
+    bool json = false;
+    Report report;
+    const auto add_command = [&](const char* name, const char* summary, const std::function<Report()>& command) {
+        CLI::App* added = app.add_subcommand(name, summary)->callback([&report, command] { report = command(); });
+        added->add_flag("--json", json, "Print one JSON object");
+        return added;
+    };
+    std::string inspected;
+    RunArguments to_run;
+    VerifyArguments to_verify;
+    BenchArguments to_bench;
+    add_command("info", "Show the CPU, its paths and the formats", info);
+    add_command("inspect", "List a model's MoE layers", [&] { return inspect(inspected); })
+        ->add_option("file", inspected, "A GGUF file, or any shard of one")
+        ->required();
+    add_run(*add_command("run", "Run one layer on an array", [&] { return run(to_run); }), to_run);
+    add_verify(*add_command("verify", "Compare with float64", [&] { return verify(to_verify); }), to_verify);
+    add_bench(*add_command("bench", "Time a layer", [&] { return bench(to_bench); }), to_bench);
+
+    try {
+        app.parse(argc, argv);
+    } catch (const CLI::ParseError& error) {
+        return app.exit(error) == 0 ? 0 : kError;
+    }
+    if (app.get_subcommands().empty()) {
+        fmt::print(stderr, "{}", app.help());
+        return kError;
+    }
+    fmt::print("{}", json ? report.json.dump(2, ' ', true, Json::error_handler_t::replace) + "\n" : report.text);
+    if (std::fflush(stdout) != 0) fail(Status::io, "cannot write to standard output");
+    return report.passed ? 0 : kCheckFailed;
+}
+
+}  // namespace
+}  // namespace moeq::cli
+
+int main(int argc, char** argv) {
+    try {
+        return moeq::cli::execute(argc, argv);
+    } catch (const std::bad_alloc&) {
+        std::fputs("moeq: out of memory\n", stderr);
+    } catch (const std::exception& error) {
+        std::fprintf(stderr, "moeq: %s\n", error.what());
+    }
+    return moeq::cli::kError;
+}

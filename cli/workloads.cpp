@@ -1,0 +1,207 @@
+#include "workloads.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "support/arithmetic.hpp"
+#include "support/names.hpp"
+#include "support/stopwatch.hpp"
+#include "support/system.hpp"
+#include "validation/synthetic.hpp"
+
+namespace moeq::cli {
+namespace {
+
+/// Workloads rotate through at least this much, where they have the choice: more than any last-level cache.
+constexpr int64_t kPastTheCache = int64_t{1} << 30;
+
+struct NamedShape {
+    const char* name;
+    int hidden;
+    int intermediate;  ///< The rows, if dense.
+    int experts;       ///< 0: a dense matrix.
+    int top_k;
+    int layers;
+    const char* format;
+};
+
+constexpr NamedShape kShapes[] = {
+    {"qwen3-30b", 2048, 768, 128, 8, 48, "q4_k"},
+    {"fine-grained", 2560, 640, 512, 10, 1, "q4_0"},
+    {"gpt-oss-20b", 2880, 2880, 32, 4, 24, "mxfp4"},
+    {"deepseek-v3", 7168, 2048, 32, 8, 58, "q4_k"},  // 32 of its 256 experts
+    {"dense", 4096, 14336, 0, 1, 1, "q4_k"},
+};
+
+int64_t expert_bytes(const Weights& weights) { return std::ssize(weights.expert(0)); }
+
+/// What one slot costs.
+struct SlotCost {
+    int64_t bytes = 0;
+    int64_t operations = 0;
+
+    void add(const Weights& weights) {
+        bytes += expert_bytes(weights);
+        operations += 2 * weights.shape.rows * weights.shape.cols;
+    }
+    Call call(std::span<const int32_t> ids, std::function<void(const CallOptions&)> run) const {
+        return {std::move(run), bytes * std::ssize(std::set(ids.begin(), ids.end())), operations * std::ssize(ids)};
+    }
+};
+
+template <class Build>
+auto timed_build(Workload& workload, int64_t bytes, const Options& options, Build build) {
+    const Clock::time_point start = Clock::now();
+    auto built = build();
+    workload.pack_seconds += std::chrono::duration<double>(Clock::now() - start).count();
+    workload.packed_bytes += options.repack ? bytes : 0;
+    return built;
+}
+
+/// Random weights, and fresh random routing for every call.
+class SyntheticExperts : public Workload {
+  public:
+    SyntheticExperts(const NamedShape& shape, Format format, Format down_format, double skew, const Options& options)
+        : shape_(shape), skew_(skew) {
+        const auto bank = [&](Format bank_format, int64_t rows, int64_t cols) -> Operand {
+            const Weights weights = validation::random_weights(bank_format, {shape.experts, rows, cols}, rng_);
+            cost_.add(weights);
+            if (!options.repack) return weights;
+            return timed_build(*this, weights.packed_bytes(), options, [&] { return weights.pack(options.context); });
+        };
+        const Operand gate = bank(format, shape.intermediate, shape.hidden);
+        const Operand up = bank(format, shape.intermediate, shape.hidden);
+        experts_.emplace(gate, up, bank(down_format, shape.hidden, shape.intermediate), ExpertsConfig{}, options);
+        description = fmt::format("{}: hidden {}, intermediate {}, top-{} of {} experts, {} gate and up, {} down",
+                                  shape.name, shape.hidden, shape.intermediate, shape.top_k, shape.experts,
+                                  format.name(), down_format.name());
+        kernels = experts_->explain(1);
+        inputs = outputs = shape.hidden;
+        model_layers = shape.layers;
+    }
+
+    Call next(ConstMatrix x, Matrix y) override {
+        const int top_k = shape_.top_k;
+        ids_.resize(x.rows * top_k);
+        weights_.assign(ids_.size(), 1.0F / static_cast<float>(top_k));
+        validation::random_routing(ids_, top_k, shape_.experts, skew_, rng_);
+        return cost_.call(ids_, [=, this](const CallOptions& call) {
+            (*experts_)(x, {ids_.data(), x.rows, top_k}, {weights_.data(), x.rows, top_k}, y, call);
+        });
+    }
+
+  private:
+    NamedShape shape_;
+    double skew_;
+    validation::Rng rng_{1};
+    SlotCost cost_;
+    std::optional<Experts> experts_;
+    std::vector<int32_t> ids_;
+    std::vector<float> weights_;
+};
+
+/// Random matrices that take turns.
+class SyntheticDense : public Workload {
+  public:
+    SyntheticDense(const NamedShape& shape, Format format, const Options& options) {
+        validation::Rng rng(1);
+        for (int64_t held = 0; held < kPastTheCache; held += cost_.bytes) {
+            const Weights weights = validation::random_weights(format, {1, shape.intermediate, shape.hidden}, rng);
+            if (matrices_.empty()) cost_.add(weights);
+            matrices_.push_back(
+                timed_build(*this, weights.packed_bytes(), options, [&] { return Linear(weights, options); }));
+        }
+        description = fmt::format("dense: {} rows of {} columns, {}", shape.intermediate, shape.hidden, format.name());
+        kernels = matrices_[0].explain(1);
+        inputs = shape.hidden;
+        outputs = shape.intermediate;
+    }
+
+    Call next(ConstMatrix x, Matrix y) override {
+        const Linear& matrix = matrices_[turn_++ % matrices_.size()];
+        return {[&matrix, x, y](const CallOptions& call) { matrix(x, y, call); }, cost_.bytes,
+                cost_.operations * x.rows};
+    }
+
+  private:
+    SlotCost cost_;
+    std::vector<Linear> matrices_;
+    size_t turn_ = 0;
+};
+
+/// A model's layers, which take turns, each with its own router.
+class ModelLayers : public Workload {
+  public:
+    ModelLayers(const Checkpoint& model, std::vector<int> numbers, const Options& options, const Progress& progress) {
+        model_layers = std::ssize(model.moe_layers());
+        if (numbers.empty()) numbers = sample(model);
+        for (const int number : numbers) {
+            progress.show(concat("loading layer ", number), layers_.size(), numbers.size());
+            const LayerWeights weights = model.weights(number);
+            SlotCost cost;
+            if (weights.gate) cost.add(*weights.gate);
+            cost.add(weights.up);
+            cost.add(weights.down);
+            const auto build = [&] { return model.layer(number, options); };
+            layers_.emplace_back(timed_build(*this, weights.packed_bytes(), options, build), cost);
+        }
+        timed_layers = std::ssize(layers_);
+        description = fmt::format("{}: {} of its {} MoE layers in turn", model.architecture(), timed_layers,
+                                  model_layers);
+        kernels = layers_[0].first.explain(1);
+        inputs = outputs = layers_[0].first.experts().hidden_size();
+    }
+
+    Call next(ConstMatrix x, Matrix y) override {
+        const Layer& layer = layers_[turn_ % layers_.size()].first;
+        const int64_t top_k = layer.router().config().top_k;
+        std::vector<int32_t> ids(x.rows * top_k);
+        std::vector<float> weights(ids.size());
+        layer.route(x, {ids.data(), x.rows, top_k}, {weights.data(), x.rows, top_k});
+        const SlotCost& cost = layers_[turn_++ % layers_.size()].second;
+        return cost.call(ids, [&layer, x, y](const CallOptions& call) { layer(x, y, call); });
+    }
+
+  private:
+    /// Evenly spaced layers, since the first and the last are often in better formats.
+    static std::vector<int> sample(const Checkpoint& model) {
+        const std::vector<int>& all = model.moe_layers();
+        const int64_t count = std::min(std::ssize(all), ceil_div(kPastTheCache, model.weights(all[0]).packed_bytes()));
+        std::vector<int> numbers;
+        for (int64_t i = 0; i < count; ++i) numbers.push_back(all[(2 * i + 1) * std::ssize(all) / (2 * count)]);
+        return numbers;
+    }
+
+    std::vector<std::pair<Layer, SlotCost>> layers_;
+    size_t turn_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Workload> make_workload(const BenchArguments& arguments, const Options& options,
+                                        const Progress& progress) {
+    if (arguments.file) {
+        return std::make_unique<ModelLayers>(Checkpoint(*arguments.file), arguments.layers, options, progress);
+    }
+    const NamedShape& shape = find_named(kShapes, arguments.shape, "shape");
+    const Format format(arguments.format.empty() ? shape.format : arguments.format);
+    progress.show("making weights");
+    if (shape.experts == 0) {
+        require(arguments.down_format.empty() && arguments.skew == 0, "a dense matrix has no --down-format or --skew");
+        return std::make_unique<SyntheticDense>(shape, format, options);
+    }
+    const Format down = arguments.down_format.empty() ? format : Format(arguments.down_format);
+    const int64_t needed = shape.experts * (2 * format.row_bytes(shape.hidden) * shape.intermediate +
+                                            2 * down.row_bytes(shape.intermediate) * shape.hidden);
+    if (const auto available = available_memory(); available && needed > *available) {
+        fail(Status::out_of_memory, shape.name, " needs ", format_bytes(needed), ", and ", format_bytes(*available),
+             " are available");
+    }
+    return std::make_unique<SyntheticExperts>(shape, format, down, arguments.skew, options);
+}
+
+std::string shape_names() { return list_names(kShapes); }
+
+}  // namespace moeq::cli

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "commands.hpp"
+#include "terminal.hpp"
+
+namespace moeq::cli {
+
+/// One call to time.
+struct Call {
+    std::function<void(const CallOptions&)> run;
+    int64_t weight_bytes;  ///< Of the experts that it uses.
+    int64_t operations;    ///< Multiplies and adds.
+};
+
+/// Something to time. Consecutive calls read different weights, so that these come from DRAM.
+class Workload {
+  public:
+    virtual ~Workload() = default;
+
+    /// Draws the routing for a call from x to y, both with a row for each token. The call lasts until the next.
+    virtual Call next(ConstMatrix x, Matrix y) = 0;
+
+    std::string description;
+    std::string kernels;  ///< As `explain` gives them.
+    int64_t inputs = 0;
+    int64_t outputs = 0;
+    /// How many such layers the model has, and how many take turns here.
+    int64_t model_layers = 1;
+    int64_t timed_layers = 1;
+    int64_t packed_bytes = 0;
+    double pack_seconds = 0;
+};
+
+std::unique_ptr<Workload> make_workload(const BenchArguments& arguments, const Options& options,
+                                        const Progress& progress);
+
+/// "qwen3-30b, ..."
+std::string shape_names();
+
+}  // namespace moeq::cli

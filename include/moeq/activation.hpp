@@ -1,0 +1,37 @@
+#pragma once
+
+#include <limits>
+#include <string_view>
+
+#include "moeq/export.h"
+
+namespace moeq {
+
+/// What stands between an expert's projections, for gate value g and up value u:
+///
+///     h = min(f(min(g, gate_limit)), output_limit) * (clamp(u, -up_limit, up_limit) + up_offset)
+///
+/// An expert with no gate has h = min(f(min(u, gate_limit)), output_limit).
+struct MOEQ_API Activation {
+    /// The function f. The values are those of `moeq_activation_kind`.
+    enum class Kind {
+        silu = 0,  ///< v * sigmoid(alpha * v)
+        gelu = 1,
+        gelu_tanh = 2,
+        relu = 3,
+        relu2 = 4,  ///< max(v, 0) squared
+    };
+    static constexpr float kNoLimit = std::numeric_limits<float>::infinity();
+
+    Kind kind = Kind::silu;
+    float alpha = 1;
+    float gate_limit = kNoLimit;
+    float up_limit = kNoLimit;
+    float output_limit = kNoLimit;
+    float up_offset = 0;
+
+    /// A kind's name, or "swiglu_oai" for the activation of gpt-oss.
+    static Activation named(std::string_view name);
+};
+
+}  // namespace moeq

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "moeq/export.h"
+#include "moeq/layer.hpp"
+#include "moeq/options.hpp"
+
+namespace moeq {
+
+/// The MoE layers of a model on disk. Opening maps the files and reads only their headers.
+/// What it returns keeps the mapping alive.
+class MOEQ_API Checkpoint {
+  public:
+    /// A GGUF file, or any shard of one.
+    explicit Checkpoint(const std::filesystem::path& path);
+
+    const std::string& architecture() const;
+    const std::vector<std::filesystem::path>& files() const;
+    /// The numbers of the blocks that have experts, ascending.
+    const std::vector<int>& moe_layers() const;
+
+    /// Views of a layer's tensors in the file.
+    LayerWeights weights(int layer) const;
+    /// Checks that the layer fits in memory, packs it, and releases the file pages that it came from.
+    /// Without `options.repack` it runs from the file. Each call builds a new layer.
+    Layer layer(int layer, const Options& options = {}) const;
+
+  private:
+    struct State;
+    std::shared_ptr<const State> state_;
+};
+
+}  // namespace moeq

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <string_view>
+
+#include "moeq/context.hpp"
+#include "moeq/export.h"
+
+namespace moeq {
+
+/// The narrowest type that activations may be multiplied in. The values are those of `moeq_precision`.
+enum class Precision { automatic = 0, int8 = 1, f32 = 2, bf16 = 3, f16 = 4, fp8 = 5, mxfp4 = 6, nvfp4 = 7 };
+
+/// The kernel family. The values are those of `moeq_kernel`.
+enum class Kernel {
+    automatic = 0,  ///< By each expert's token count.
+    matvec = 1,     ///< Decodes weights in registers as they stream by.
+    gemm = 2,       ///< Expands weights into cache once, for many tokens.
+};
+
+/// From a name as Python and the command line spell it: "auto", "int8", "gemm".
+MOEQ_API Precision parse_precision(std::string_view name);
+MOEQ_API Kernel parse_kernel(std::string_view name);
+
+/// What every operator takes.
+struct Options {
+    Context context = {};
+    Precision precision = Precision::automatic;
+    Kernel kernel = Kernel::automatic;
+    /// Promises a token the same bits alone or in any batch.
+    bool batch_invariant = false;
+    /// False computes from the bytes of `Weights`, which must then outlive the operator.
+    bool repack = true;
+};
+
+/// Seconds spent in each stage.
+struct StageTimes {
+    double route = 0;
+    double plan = 0;
+    double quantize = 0;
+    double gate_up = 0;
+    /// The down product with the weighted sum, or the products of a Linear.
+    double down = 0;
+};
+
+/// What every call takes.
+struct CallOptions {
+    /// The device's stream. The CPU has none.
+    void* stream = nullptr;
+    /// If set, the call adds its times here.
+    StageTimes* times = nullptr;
+};
+
+}  // namespace moeq

@@ -1,0 +1,72 @@
+# One object for each instruction set. Only these get its flags, and they export nothing but their table.
+add_library(moeq_paths OBJECT)
+function(moeq_add_path name)
+    target_sources(moeq_paths PRIVATE cpu/paths/${name}.cpp)
+    set_source_files_properties(cpu/paths/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+moeq_add_path(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+    set(avx2_flags -mavx2 -mfma -mf16c)
+    moeq_add_path(avx2 ${avx2_flags})
+    moeq_add_path(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
+# Kernels spell out their unrolling and vectors, so -O3 would only cost time. GCC 12 warns of its own intrinsics.
+target_compile_options(moeq_paths PRIVATE -O2 $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+
+add_library(moeq_objects OBJECT
+    capi/checkpoint.cpp
+    capi/context.cpp
+    capi/operators.cpp
+    capi/weights.cpp
+    checkpoint/checkpoint.cpp
+    checkpoint/gguf_file.cpp
+    checkpoint/gguf_layers.cpp
+    checkpoint/gguf_model.cpp
+    checkpoint/mapped_file.cpp
+    cpu/bank.cpp
+    cpu/device.cpp
+    cpu/dispatch.cpp
+    cpu/experts.cpp
+    cpu/linear.cpp
+    cpu/projection.cpp
+    formats/registry.cpp
+    moe/arguments.cpp
+    moe/context.cpp
+    moe/experts.cpp
+    moe/layer.cpp
+    moe/linear.cpp
+    moe/names.cpp
+    moe/plan.cpp
+    moe/router.cpp
+    moe/weights.cpp
+    support/errors.cpp
+    support/pages.cpp
+    support/system.cpp
+)
+target_compile_definitions(moeq_objects PRIVATE MOEQ_VERSION="${PROJECT_VERSION}")
+target_link_libraries(moeq_objects PRIVATE OpenMP::OpenMP_CXX)
+
+foreach(target moeq_paths moeq_objects)
+    target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include .)
+    # Only explicit fused multiply-adds, so that every instantiation of a loop rounds alike.
+    target_compile_options(${target} PRIVATE -ffp-contract=off)
+endforeach()
+set(objects $<TARGET_OBJECTS:moeq_paths> $<TARGET_OBJECTS:moeq_objects>)
+
+# What is installed.
+add_library(moeq SHARED ${objects})
+add_library(moeq::moeq ALIAS moeq)
+set_target_properties(moeq PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+target_include_directories(moeq PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+                                       $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(moeq INTERFACE cxx_std_20)
+target_link_libraries(moeq PRIVATE OpenMP::OpenMP_CXX)
+if(NOT APPLE)
+    target_link_options(moeq PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+endif()
+
+# The same code with its internals in reach, and the float64 reference: for the command, Python and the tests.
+add_library(moeq_internal STATIC ${objects} validation/reference.cpp validation/synthetic.cpp)
+target_include_directories(moeq_internal PUBLIC ${PROJECT_SOURCE_DIR}/include .)
+target_link_libraries(moeq_internal PUBLIC OpenMP::OpenMP_CXX)

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "checkpoint/mapped_file.hpp"
+
+namespace moeq::gguf {
+
+/// Strings and data point into the mapping.
+struct Tensor {
+    std::string_view name;
+    uint32_t type = 0;
+    /// Fastest first, and 1 where the file gives none.
+    std::array<int64_t, 4> dims = {1, 1, 1, 1};
+    uint64_t offset = 0;
+    /// Empty if the type is unknown.
+    std::span<const std::byte> data;
+};
+
+/// One GGUF file, checked: every tensor lies inside it, and ends where the next begins.
+class File {
+  public:
+    /// Values of other types are passed over.
+    using Value = std::variant<std::monostate, int64_t, std::string_view>;
+
+    explicit File(const std::filesystem::path& path);
+
+    const MappedFile& mapping() const { return mapping_; }
+    const std::vector<Tensor>& tensors() const { return tensors_; }
+
+    /// Nothing if the key is absent, and an error if it has another type.
+    std::optional<int64_t> integer(std::string_view key) const;
+    std::optional<std::string_view> string(std::string_view key) const;
+
+  private:
+    template <class T>
+    std::optional<T> find(std::string_view key, const char* type_name) const;
+    void locate_tensors(uint64_t header_bytes);
+
+    MappedFile mapping_;
+    std::map<std::string_view, Value> metadata_;
+    std::vector<Tensor> tensors_;
+};
+
+}  // namespace moeq::gguf

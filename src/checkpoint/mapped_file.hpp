@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <span>
+
+#include "support/errors.hpp"
+
+namespace moeq {
+
+/// A whole file, mapped read-only. Copies share the mapping.
+class MappedFile {
+  public:
+    explicit MappedFile(const std::filesystem::path& path);
+
+    const std::filesystem::path& path() const { return path_; }
+    std::span<const std::byte> bytes() const { return {static_cast<const std::byte*>(mapping_.get()), size_}; }
+    const std::shared_ptr<const void>& owner() const { return mapping_; }
+
+    /// Throws an error that begins with the file's name.
+    template <class... Parts>
+    [[noreturn]] void reject(const Parts&... message) const {
+        fail(Status::bad_file, printable(path_.native()), ": ", message...);
+    }
+
+    /// Gives back the pages of part of a mapping. They are read again if they are touched again.
+    static void release(std::span<const std::byte> part);
+
+  private:
+    std::filesystem::path path_;
+    std::shared_ptr<const void> mapping_;
+    size_t size_ = 0;
+};
+
+}  // namespace moeq

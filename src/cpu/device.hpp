@@ -1,0 +1,37 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "cpu/path.hpp"
+#include "moeq/context.hpp"
+#include "support/scratch.hpp"
+
+namespace moeq::cpu {
+
+/// The CPU as a context sees it.
+struct Device {
+    const Path& path;
+    int threads;
+    Executor executor;
+    ScratchPool scratch = {};
+
+    /// The workers worth starting for this many tasks.
+    int workers_for(int64_t tasks) const { return static_cast<int>(std::clamp<int64_t>(tasks, 1, threads)); }
+
+    /// Calls `work(worker)` for each worker, in one parallel region.
+    template <class Work>
+    void run(int workers, Work work) const {
+        run(workers, [](void* job, int worker) { (*static_cast<Work*>(job))(worker); }, &work);
+    }
+    void run(int workers, void (*work)(void* job, int worker), void* job) const;
+
+    /// Calls `body(first, end)` on equal shares of [0, count), none of them under `grain` unless there is one.
+    template <class Body>
+    void split(int64_t count, int64_t grain, Body body) const {
+        const int workers = workers_for(count / grain);
+        run(workers, [&](int worker) { body(count * worker / workers, count * (worker + 1) / workers); });
+    }
+};
+
+}  // namespace moeq::cpu

@@ -1,0 +1,64 @@
+#include "cpu/dispatch.hpp"
+
+#include <cstdlib>
+
+#include "support/names.hpp"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+namespace moeq::cpu {
+namespace {
+
+struct BuiltPath {
+    const char* name;
+    const Path* path;
+    bool runnable;
+};
+
+std::vector<BuiltPath> detect() {
+    std::vector<BuiltPath> paths;
+    const auto add = [&](const Path& path, bool runnable) { paths.push_back({path.name, &path, runnable}); };
+#ifdef __x86_64__
+    // The builtins also check that the system saves the registers. Clang's have no name for F16C.
+    __builtin_cpu_init();
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
+    add(kAvx512Path, avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"));
+    add(kAvx2Path, avx2);
+#endif
+    add(kPortablePath, true);
+    return paths;
+}
+
+const std::vector<BuiltPath>& built_paths() {
+    static const std::vector<BuiltPath> paths = detect();
+    return paths;
+}
+
+}  // namespace
+
+std::vector<const Path*> runnable_paths() {
+    std::vector<const Path*> paths;
+    for (const BuiltPath& built : built_paths()) {
+        if (built.runnable) paths.push_back(built.path);
+    }
+    return paths;
+}
+
+const Path& choose_path(std::string_view name) {
+    const char* source = "isa";
+    if (const char* forced = std::getenv("MOEQ_ISA"); name.empty() && forced != nullptr) {
+        name = forced;
+        source = "MOEQ_ISA";
+    }
+    if (name.empty()) return *runnable_paths().front();
+    const BuiltPath& built = find_named(built_paths(), name, source);
+    if (!built.runnable) fail(Status::unsupported, source, " is ", built.name, ", which this CPU cannot run");
+    return *built.path;
+}
+
+}  // namespace moeq::cpu

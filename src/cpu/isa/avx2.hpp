@@ -1,0 +1,93 @@
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/isa/vectors.hpp"
+
+namespace moeq::cpu {
+namespace {
+
+/// AVX2 with FMA and F16C.
+struct Avx2 : Vectors<8>, PairwiseDot {
+    static constexpr const char* kName = "avx2";
+    static constexpr TileShape kInt8Tile{2, 3, 2}, kFloatTile{2, 6, 2};
+
+    using Raw = __m256i;
+    using Partial = Raw;
+
+    template <class Vector>
+    MOEQ_INLINE static Vector opaque(Vector value) {
+        asm("" : "+x"(value));
+        return value;
+    }
+
+    MOEQ_INLINE static Partial dot(U32 codes, U32 x) { return _mm256_maddubs_epi16(as<Raw>(codes), as<Raw>(x)); }
+    MOEQ_INLINE static Partial dot_add(Partial sum, U32 codes, U32 x) {
+        return opaque(_mm256_add_epi16(sum, dot(codes, x)));  // or the compiler re-associates the sums, and spills
+    }
+    MOEQ_INLINE static I32 widen(Partial sum, int16_t factor) {
+        return as<I32>(_mm256_madd_epi16(sum, _mm256_set1_epi16(factor)));
+    }
+
+    MOEQ_INLINE static F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+    MOEQ_INLINE static F32 splat(float value) { return _mm256_set1_ps(value); }
+    MOEQ_INLINE static U32 splat(uint32_t value) { return as<U32>(_mm256_set1_epi32(static_cast<int>(value))); }
+    MOEQ_INLINE static U32 shift_right(U32 value, int count) {
+        if (__builtin_constant_p(count)) return value >> count;
+        return as<U32>(_mm256_srlv_epi32(as<Raw>(value), _mm256_set1_epi32(count)));
+    }
+
+    MOEQ_INLINE static I32 extend(I8 value) {
+        return as<I32>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(as<int64_t>(value))));
+    }
+    MOEQ_INLINE static I32 extend(I16 value) { return as<I32>(_mm256_cvtepi16_epi32(as<__m128i>(value))); }
+    MOEQ_INLINE static I8 low_bytes(U32 value) {
+        const Raw bytes = _mm256_shuffle_epi8(as<Raw>(value), _mm256_set1_epi32(0x0C080400));
+        return as<I8>(_mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1))[0]);
+    }
+    MOEQ_INLINE static I16 low_halves(U32 value) {
+        const Raw halves = _mm256_shuffle_epi8(as<Raw>(value), _mm256_set1_epi64x(0x0D0C090805040100));
+        return as<I16>(_mm256_castsi256_si128(_mm256_permute4x64_epi64(halves, 0x08)));
+    }
+    MOEQ_INLINE static F32 from_f16(I16 half) { return _mm256_cvtph_ps(as<__m128i>(half)); }
+    MOEQ_INLINE static I16 to_f16(F32 value) { return as<I16>(_mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
+
+    MOEQ_INLINE static U32 map(const uint8_t (&table)[16], U32 indices) {
+        return as<U32>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), as<Raw>(indices)));
+    }
+    template <int Size>
+    MOEQ_INLINE static U32 lookup(const uint32_t (&table)[Size], U32 index) {
+        const auto eight = [&](int first) {
+            return as<U32>(_mm256_permutevar8x32_epi32(load<Raw>(table + first), as<Raw>(index)));
+        };
+        if constexpr (Size == 8) {
+            return eight(0);
+        } else if constexpr (Size == 16) {
+            return as<I32>(index << 28) < 0 ? eight(8) : eight(0);
+        } else {
+            return as<U32>(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), as<Raw>(index & (Size - 1)), 4));
+        }
+    }
+
+    MOEQ_INLINE static U32 load_strided(const uint8_t* from, int64_t stride) {
+        return as<U32>(_mm256_set_m128i(load<__m128i>(from + stride), load<__m128i>(from)));
+    }
+    MOEQ_INLINE static U32 zip_low(U32 a, U32 b) { return as<U32>(_mm256_unpacklo_epi32(as<Raw>(a), as<Raw>(b))); }
+    MOEQ_INLINE static U32 zip_high(U32 a, U32 b) { return as<U32>(_mm256_unpackhi_epi32(as<Raw>(a), as<Raw>(b))); }
+
+    template <class Merge>
+    MOEQ_INLINE static int32_t reduce(I32 v, Merge merge) {
+        v = merge(v, __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3));
+        v = merge(v, __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5));
+        return merge(v, __builtin_shufflevector(v, v, 1, 0, 3, 2, 5, 4, 7, 6))[0];
+    }
+    MOEQ_INLINE static int32_t reduce_max(I32 v) {
+        return reduce(v, [](I32 a, I32 b) { return a > b ? a : b; });
+    }
+    MOEQ_INLINE static int32_t reduce_add(I32 v) {
+        return reduce(v, [](I32 a, I32 b) { return a + b; });
+    }
+};
+
+}  // namespace
+}  // namespace moeq::cpu

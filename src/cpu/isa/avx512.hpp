@@ -1,0 +1,75 @@
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/isa/vectors.hpp"
+
+namespace moeq::cpu {
+namespace {
+
+/// AVX-512 F, BW, DQ and VL, as in Skylake.
+struct Avx512 : Vectors<16>, PairwiseDot {
+    static constexpr const char* kName = "avx512";
+    static constexpr TileShape kInt8Tile{2, 4, 4}, kFloatTile{2, 8, 4};
+
+    using Raw = __m512i;
+    using Partial = Raw;
+
+    template <class Vector>
+    MOEQ_INLINE static Vector opaque(Vector value) {
+        asm("" : "+v"(value));
+        return value;
+    }
+
+    MOEQ_INLINE static Partial dot(U32 codes, U32 x) { return _mm512_maddubs_epi16(as<Raw>(codes), as<Raw>(x)); }
+    MOEQ_INLINE static Partial dot_add(Partial sum, U32 codes, U32 x) {
+        return opaque(_mm512_add_epi16(sum, dot(codes, x)));  // or the compiler re-associates the sums, and spills
+    }
+    MOEQ_INLINE static I32 widen(Partial sum, int16_t factor) {
+        return as<I32>(_mm512_madd_epi16(sum, _mm512_set1_epi16(factor)));
+    }
+
+    MOEQ_INLINE static F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+    MOEQ_INLINE static F32 splat(float value) { return _mm512_set1_ps(value); }
+    MOEQ_INLINE static U32 splat(uint32_t value) { return as<U32>(_mm512_set1_epi32(static_cast<int>(value))); }
+    MOEQ_INLINE static U32 shift_right(U32 value, int count) {
+        if (__builtin_constant_p(count)) return value >> count;
+        return as<U32>(_mm512_srlv_epi32(as<Raw>(value), _mm512_set1_epi32(count)));
+    }
+
+    MOEQ_INLINE static I32 extend(I8 value) { return as<I32>(_mm512_cvtepi8_epi32(as<__m128i>(value))); }
+    MOEQ_INLINE static I32 extend(I16 value) { return as<I32>(_mm512_cvtepi16_epi32(as<__m256i>(value))); }
+    MOEQ_INLINE static I8 low_bytes(U32 value) { return as<I8>(_mm512_cvtepi32_epi8(as<Raw>(value))); }
+    MOEQ_INLINE static I16 low_halves(U32 value) { return as<I16>(_mm512_cvtepi32_epi16(as<Raw>(value))); }
+    MOEQ_INLINE static F32 from_f16(I16 half) { return _mm512_cvtph_ps(as<__m256i>(half)); }
+    MOEQ_INLINE static I16 to_f16(F32 value) { return as<I16>(_mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT)); }
+
+    MOEQ_INLINE static U32 map(const uint8_t (&table)[16], U32 indices) {
+        return as<U32>(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), as<Raw>(indices)));
+    }
+    template <int Size>
+    MOEQ_INLINE static U32 lookup(const uint32_t (&table)[Size], U32 index) {
+        if constexpr (Size == 8) {
+            return as<U32>(_mm512_permutexvar_epi32(as<Raw>(index), _mm512_broadcast_i32x8(load<__m256i>(table))));
+        } else if constexpr (Size == 16) {
+            return as<U32>(_mm512_permutexvar_epi32(as<Raw>(index), load<Raw>(table)));
+        } else {
+            return as<U32>(_mm512_i32gather_epi32(as<Raw>(index & (Size - 1)), table, 4));
+        }
+    }
+
+    MOEQ_INLINE static U32 load_strided(const uint8_t* from, int64_t stride) {
+        Raw all = _mm512_castsi128_si512(load<__m128i>(from));
+        all = _mm512_inserti32x4(all, load<__m128i>(from + stride), 1);
+        all = _mm512_inserti32x4(all, load<__m128i>(from + 2 * stride), 2);
+        return as<U32>(_mm512_inserti32x4(all, load<__m128i>(from + 3 * stride), 3));
+    }
+    MOEQ_INLINE static U32 zip_low(U32 a, U32 b) { return as<U32>(_mm512_unpacklo_epi32(as<Raw>(a), as<Raw>(b))); }
+    MOEQ_INLINE static U32 zip_high(U32 a, U32 b) { return as<U32>(_mm512_unpackhi_epi32(as<Raw>(a), as<Raw>(b))); }
+
+    MOEQ_INLINE static int32_t reduce_max(I32 v) { return _mm512_reduce_max_epi32(as<Raw>(v)); }
+    MOEQ_INLINE static int32_t reduce_add(I32 v) { return _mm512_reduce_add_epi32(as<Raw>(v)); }
+};
+
+}  // namespace
+}  // namespace moeq::cpu

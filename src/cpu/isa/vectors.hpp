@@ -1,0 +1,48 @@
+#pragma once
+
+// An instruction set is a struct of the primitives that the compiler's vector operators lack. isa/portable.hpp
+// documents them. Each lives in an unnamed namespace, which gives every kernel instantiated for it internal linkage.
+
+#include <cstdint>
+
+#include "support/arithmetic.hpp"
+
+namespace moeq::cpu {
+
+/// Vector types with one weight row to a lane.
+template <int Lanes>
+struct Vectors {
+    static constexpr int kLanes = Lanes;
+
+    // GCC drops a dependent vector_size from an alias declaration, but not from a typedef.
+    // NOLINTBEGIN(modernize-use-using)
+    typedef float F32 __attribute__((vector_size(4 * Lanes)));
+    typedef int32_t I32 __attribute__((vector_size(4 * Lanes)));
+    typedef uint32_t U32 __attribute__((vector_size(4 * Lanes)));
+    typedef int16_t I16 __attribute__((vector_size(2 * Lanes)));
+    typedef int8_t I8 __attribute__((vector_size(Lanes)));
+    // NOLINTEND(modernize-use-using)
+};
+
+/// Reinterprets a vector.
+template <class To, class From>
+MOEQ_INLINE To as(From value) {
+    return __builtin_bit_cast(To, value);
+}
+
+/// For instruction sets whose byte products are added in pairs, in 16 bits.
+struct PairwiseDot {
+    /// Two products of this and 127 just fit.
+    static constexpr int kMaxCode = 128;
+    /// How many results of `dot` can be added before `widen`.
+    static constexpr int depth(int max_code) { return kMaxCode / max_code; }
+};
+
+/// The register tile: `vectors` of rows by `tokens`, and the most tokens that a streaming kernel takes at once.
+struct TileShape {
+    int vectors;
+    int tokens;
+    int stream_tokens;
+};
+
+}  // namespace moeq::cpu

@@ -1,0 +1,60 @@
+#pragma once
+
+// The fastest that a path can read and multiply: what benchmarks compare kernels with.
+
+#include <cstddef>
+
+#include "cpu/isa/vectors.hpp"
+
+namespace moeq::cpu {
+
+template <class Isa>
+struct Ceilings {
+    using F32 = typename Isa::F32;
+    using U32 = typename Isa::U32;
+
+    /// Enough independent sums to hide any latency.
+    static constexpr int kChains = 12;
+
+    MOEQ_INLINE static void keep(auto vector) { asm volatile("" : : "m"(vector)); }
+
+    static void read(const uint8_t* data, size_t bytes) {
+        U32 seen{};
+        for (size_t line = 0; line < bytes; line += 64) {
+            __builtin_prefetch(data + line + 4096, 0, 2);
+            MOEQ_UNROLL
+            for (size_t at = 0; at < 64; at += sizeof seen) seen |= load<U32>(data + line + at);
+        }
+        keep(seen);
+    }
+
+    /// Repeats `sum = step(sum, operand)`, which is `operations` multiplies and adds in each lane.
+    template <class Sum, class Operand>
+    MOEQ_INLINE static double spin(int64_t rounds, int operations, auto step) {
+        Sum sums[kChains];
+        Operand operand{};
+        MOEQ_UNROLL
+        for (Sum& sum : sums) sum = Sum{};
+        for (int64_t round = 0; round < rounds; ++round) {
+            MOEQ_UNROLL
+            for (Sum& sum : sums) {
+                operand = Isa::opaque(operand);
+                sum = step(sum, operand);
+            }
+        }
+        MOEQ_UNROLL
+        for (const Sum sum : sums) keep(sum);
+        return static_cast<double>(rounds) * kChains * Isa::kLanes * operations;
+    }
+
+    static double spin_int8(int64_t rounds) {
+        using Partial = typename Isa::Partial;
+        return spin<Partial, U32>(rounds, 8, [](Partial sum, U32 bytes) { return Isa::dot_add(sum, bytes, bytes); });
+    }
+
+    static double spin_float(int64_t rounds) {
+        return spin<F32, F32>(rounds, 2, [](F32 sum, F32 value) { return Isa::fma(value, value, sum); });
+    }
+};
+
+}  // namespace moeq::cpu

@@ -1,0 +1,109 @@
+#pragma once
+
+// A panel times some tokens, a chunk of columns at a time:
+//
+//     source bytes --pack--> packed chunk --expand--> expanded chunk --> register tiles
+//
+// Repacked weights skip the first arrow. The streaming kernel skips the second: its tiles decode in registers.
+// `Product` is Int8Product or FloatProduct.
+
+#include "cpu/kernels/chunk.hpp"
+#include "cpu/kernels/pack.hpp"
+
+namespace moeq::cpu {
+
+/// Adds a chunk's products to `Tokens` rows of `out`. Summing each chunk from zero keeps long rows accurate.
+template <class Isa, class Product, class W, int Tokens>
+[[gnu::noinline]] void add_tile(const Chunk& chunk, const void* const* tokens, TileRow* out,
+                                Prefetcher<Isa>& prefetcher) {
+    using F32 = typename Isa::F32;
+    Prefetcher<Isa> ahead = prefetcher;
+#pragma GCC unroll 1
+    for (int row = 0; row < kPanelRows; row += Product::kVectors * Isa::kLanes) {
+        F32 sums[Tokens][Product::kVectors] = {};
+        Product::template multiply<W, Tokens>(chunk, row, tokens, ahead, sums);
+        MOEQ_UNROLL
+        for (int t = 0; t < Tokens; ++t) {
+            MOEQ_UNROLL
+            for (int v = 0; v < Product::kVectors; ++v) {
+                float* to = out[t].values + row + v * Isa::kLanes;
+                store(to, load<F32>(to) + sums[t][v]);
+            }
+        }
+    }
+    prefetcher = ahead;
+}
+
+/// Covers `count` tokens with tiles of `Tokens`, and one smaller tile for the rest.
+template <class Isa, class Product, class W, int Tokens>
+MOEQ_INLINE void add_tiles(const Chunk& chunk, const void* const* tokens, int count, TileRow* out,
+                           Prefetcher<Isa>& ahead) {
+    for (; count >= Tokens; count -= Tokens, tokens += Tokens, out += Tokens) {
+        add_tile<Isa, Product, W, Tokens>(chunk, tokens, out, ahead);
+    }
+    if constexpr (Tokens > 1) add_tiles<Isa, Product, W, Tokens - 1>(chunk, tokens, count, out, ahead);
+}
+
+template <class Isa, class Product, class F>
+struct PanelKernel {
+    using Packed = typename Product::template Packed<F>;
+    using Expanded = typename Packed::Expanded;
+
+    static constexpr int kStreamTokens = Product::kTile.stream_tokens;
+    static constexpr int kChunkCols = larger(Product::kChunkCols, F::kBlockCols);
+    static constexpr int kChunkBlocks = kChunkCols / F::kBlockCols;
+    static constexpr int kPackedBlockBytes = F::kBlockBytes * kPanelRows;
+
+    /// How often the prefetcher ticks for a chunk of this many blocks.
+    MOEQ_INLINE static int ticks(const PanelProduct& job, int blocks) {
+        constexpr int kPasses = kPanelRows / (Product::kVectors * Isa::kLanes);
+        const int tiled = ceil_div(job.count, Product::kTile.tokens) *
+                          ceil_div(blocks * F::kBlockCols, Expanded::kBlockCols) *
+                          Product::template kTicksPerBlock<Expanded>;
+        const int streamed = ceil_div(job.count, kStreamTokens) * blocks * Product::template kTicksPerBlock<Packed>;
+        return kPasses * (job.expand ? tiled : streamed) + (job.panel.packed ? 0 : blocks);
+    }
+
+    /// A packed panel is read in order, so the next chunk is what comes next. A source panel is read across its rows,
+    /// so all of it must have arrived before its first chunk: each chunk fetches a share of the next panel.
+    MOEQ_INLINE static Prefetcher<Isa> look_ahead(const PanelProduct& job, int first, int count, int blocks) {
+        if (!job.panel.packed) {
+            const int64_t share = ceil_div(job.next.row_bytes * job.next.rows, blocks);
+            return {job.next.data + first * share, count * share, ticks(job, count)};
+        }
+        const int rest = blocks - first - count;
+        const uint8_t* from = rest > 0 ? job.panel.data + int64_t{first + count} * kPackedBlockBytes : job.next.data;
+        return {from, (rest > 0 ? smaller(rest, kChunkBlocks) : kChunkBlocks) * kPackedBlockBytes, ticks(job, count)};
+    }
+
+    [[gnu::noinline]] static int expand(const Chunk& chunk, uint8_t* __restrict out) {
+        return Product::template expand<Packed>(chunk, out);
+    }
+
+    static void multiply(const PanelProduct& job) {
+        alignas(64) uint8_t packed[kChunkBlocks * kPackedBlockBytes];
+        alignas(64) uint8_t expanded[kChunkCols / Expanded::kBlockCols * Expanded::kBlockBytes * kPanelRows];
+        const Panel& panel = job.panel;
+        const auto blocks = static_cast<int>(ceil_div(panel.cols, F::kBlockCols));
+        __builtin_memset(job.out, 0, job.count * sizeof(TileRow));
+        for (int first = 0; first < blocks; first += kChunkBlocks) {
+            const int count = smaller(kChunkBlocks, blocks - first);
+            Prefetcher<Isa> ahead = look_ahead(job, first, count, blocks);
+            Chunk chunk{packed, int64_t{first} * F::kBlockCols, count, panel.scales, panel.scale_shift};
+            if (panel.packed) {
+                chunk.data = panel.data + int64_t{first} * kPackedBlockBytes;
+            } else {
+                pack_blocks<Isa, F>(panel, first, count, packed, ahead);
+            }
+            if (job.expand) {
+                chunk.blocks = expand(chunk, expanded);
+                chunk.data = expanded;
+                add_tiles<Isa, Product, Expanded, Product::kTile.tokens>(chunk, job.tokens, job.count, job.out, ahead);
+            } else {
+                add_tiles<Isa, Product, Packed, kStreamTokens>(chunk, job.tokens, job.count, job.out, ahead);
+            }
+        }
+    }
+};
+
+}  // namespace moeq::cpu

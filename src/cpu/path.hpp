@@ -1,0 +1,114 @@
+#pragma once
+
+// The boundary between baseline code and the kernels of one instruction set: plain data and function pointers.
+// Kernels neither allocate nor start threads.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "moeq/activation.hpp"
+#include "moeq/matrix.hpp"
+
+namespace moeq::cpu {
+
+/// Kernels work on panels of this many weight rows. In a packed panel the blocks follow each other, and each unit of
+/// a block stands beside the same unit of the other rows: what was at offset o of a block is at o * kPanelRows.
+inline constexpr int kPanelRows = 32;
+/// Activations are prepared in blocks of this many columns, so one panel of gate and up gives one block for down.
+inline constexpr int kStepCols = 32;
+
+/// The type that a kernel multiplies in. A prepared token row is a QuantizedBlock or 32 floats for each step.
+enum Arithmetic { kInt8, kFloat, kArithmetics };
+
+struct alignas(16) QuantizedBlock {
+    int8_t codes[kStepCols];  ///< -127 to 127
+    float scale;
+    float sum;           ///< scale * the sum of the codes
+    float half_sums[2];  ///< the same for each 16 columns
+};
+
+inline constexpr int kStepBytes[kArithmetics] = {sizeof(QuantizedBlock), sizeof(float) * kStepCols};
+
+/// One token's results for one panel.
+struct alignas(64) TileRow {
+    float values[kPanelRows];
+};
+
+struct Panel {
+    const uint8_t* data;
+    bool packed;
+    int rows;           ///< Under kPanelRows only in the last panel of a matrix.
+    int64_t row_bytes;  ///< With the padding to whole blocks, if packed.
+    int64_t cols;
+    const float* scales;  ///< Block scales, if any: column c has scales[c >> scale_shift].
+    int scale_shift;
+};
+
+/// out[t] = panel * tokens[t]
+struct PanelProduct {
+    Panel panel;
+    Panel next;  ///< What this thread will probably read next.
+    const void* const* tokens;
+    int count;
+    bool expand;  ///< The tiled kernel, not the streaming one. Both give the same bits.
+    TileRow* out;
+};
+
+/// Applies the activation to a tile of gate and up results, and prepares it as one step of each row for down.
+struct Activate {
+    const Activation* activation;
+    const TileRow* gate;  ///< May be null, like the next three.
+    const float* gate_bias;
+    const float* up_bias;
+    const float* input_weights;
+    const TileRow* up;
+    int count;
+    uint8_t* out;
+    size_t out_stride;
+};
+
+/// sums[targets[t]] += weights[t] * (tile[t] + bias)
+struct Combine {
+    const TileRow* tile;
+    int count;
+    const float* bias;     ///< May be null.
+    const float* weights;  ///< Null for weights of 1.
+    const int32_t* targets;
+    TileRow* sums;
+};
+
+struct ProductKernel {
+    void (*multiply)(const PanelProduct&);  ///< Null if the format has none in this arithmetic.
+    int stream_tokens;                      ///< The most tokens for which streaming beats expanding.
+};
+
+struct FormatKernels {
+    /// Packs a whole panel, with zeros for missing rows and columns.
+    void (*pack)(const Panel& source, uint8_t* out);
+    ProductKernel products[kArithmetics];
+};
+
+struct ArithmeticKernels {
+    /// Converts a token, with zeros up to a whole step.
+    void (*prepare)(const void* token, DType dtype, int64_t cols, void* out);
+    void (*activate)(const Activate&);
+    /// Multiplies and adds in registers, to measure the ceiling. Returns the operations done.
+    double (*spin)(int64_t rounds);
+};
+
+struct Path {
+    const char* name;
+    const FormatKernels* formats;  ///< In the order of format::All.
+    ArithmeticKernels arithmetics[kArithmetics];
+    void (*combine)(const Combine&);
+    /// Writes the first `cols` values.
+    void (*store)(const TileRow& row, int cols, DType dtype, void* out);
+    /// Reads aligned memory, to measure the ceiling.
+    void (*read)(const uint8_t* data, size_t bytes);
+};
+
+extern const Path kPortablePath;
+extern const Path kAvx2Path;
+extern const Path kAvx512Path;
+
+}  // namespace moeq::cpu

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "cpu/bank.hpp"
+#include "moeq/options.hpp"
+
+namespace moeq::cpu {
+
+/// A bank of weights with the kernels chosen for it.
+class Projection {
+  public:
+    Projection(std::shared_ptr<const Bank> bank, const Path& path, Precision precision, Kernel family);
+
+    const Bank& bank() const { return *bank_; }
+    const Shape& shape() const { return bank_->shape; }
+    Arithmetic arithmetic() const { return arithmetic_; }
+
+    void multiply(const Panel& panel, const Panel& next, const void* const* tokens, int count, TileRow* out) const {
+        kernel_->multiply({panel, next, tokens, count, expands(count), out});
+    }
+    std::string explain(int64_t tokens) const;
+
+  private:
+    bool expands(int64_t tokens) const {
+        return family_ == Kernel::automatic ? tokens > kernel_->stream_tokens : family_ == Kernel::gemm;
+    }
+
+    std::shared_ptr<const Bank> bank_;
+    const Path* path_;
+    Arithmetic arithmetic_;
+    const ProductKernel* kernel_;
+    Kernel family_;
+};
+
+}  // namespace moeq::cpu

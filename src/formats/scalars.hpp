@@ -1,0 +1,50 @@
+#pragma once
+
+// The small floating-point types, one value at a time.
+
+#include <bit>
+#include <cstdint>
+#include <limits>
+
+#include "support/arithmetic.hpp"
+
+namespace moeq {
+
+inline float f16_to_f32(uint16_t half) {
+    const uint32_t sign = (half & 0x8000U) << 16;
+    const uint32_t magnitude = half & 0x7FFFU;
+    if (magnitude < 0x400) {
+        return std::bit_cast<float>(sign | std::bit_cast<uint32_t>(static_cast<float>(magnitude) * 0x1p-24F));
+    }
+    const uint32_t rebias = magnitude >= 0x7C00 ? 255 - 31 : 127 - 15;
+    return std::bit_cast<float>(sign | ((magnitude << 13) + (rebias << 23)));
+}
+
+/// Rounds to nearest, ties to even.
+inline uint16_t f32_to_f16(float value) {
+    const auto bits = std::bit_cast<uint32_t>(value);
+    const uint32_t sign = (bits >> 16) & 0x8000;
+    const uint32_t magnitude = bits & 0x7FFFFFFF;
+    if (magnitude > 0x7F800000) return sign | 0x7E00;
+    if (magnitude >= std::bit_cast<uint32_t>(65536.0F)) return sign | 0x7C00;
+    if (magnitude < std::bit_cast<uint32_t>(0x1p-14F)) {
+        // Floats near 0.5 are spaced like f16 subnormals, so the addition rounds.
+        return sign | (std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) & 0x7FF);
+    }
+    return sign | ((magnitude - ((127U - 15) << 23) + 0xFFF + ((magnitude >> 13) & 1)) >> 13);
+}
+
+inline float bf16_to_f32(uint16_t half) { return std::bit_cast<float>(uint32_t{half} << 16); }
+
+/// FP8 E4M3 without infinities: bias 7, largest value 448.
+inline float e4m3_to_f32(uint8_t code) {
+    if ((code & 0x7F) == 0x7F) return std::numeric_limits<float>::quiet_NaN();
+    const int exponent = (code >> 3) & 15;
+    const int mantissa = code & 7;
+    const float magnitude = static_cast<float>(exponent == 0 ? 2 * mantissa : (8 + mantissa) << exponent) * 0x1p-10F;
+    return (code & 0x80) != 0 ? -magnitude : magnitude;
+}
+
+inline float load_f16(const uint8_t* from) { return f16_to_f32(load<uint16_t>(from)); }
+
+}  // namespace moeq

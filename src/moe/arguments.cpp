@@ -1,0 +1,111 @@
+#include "moe/arguments.hpp"
+
+#include "formats/scalars.hpp"
+#include "moe/context.hpp"
+
+namespace moeq {
+namespace {
+
+constexpr int64_t kMaxSlots = 1 << 16;
+
+void check_layout(const char* name, const ConstMatrix& m, int64_t rows, int64_t cols) {
+    require(m.rows >= 0 && m.cols >= 0, name, " has ", m.rows, " rows and ", m.cols, " columns");
+    require(cols == kAny || m.cols == cols, name, " has ", m.cols, " columns, and must have ", cols);
+    require(rows == kAny || m.rows == rows, name, " has ", m.rows, " rows, and must have ", rows);
+    if (m.rows == 0 || m.cols == 0) return;
+    require(m.data != nullptr, name, " is null");
+    require(m.stride >= m.cols, name, " has a stride of ", m.stride, ", less than its ", m.cols, " columns");
+    require(m.stride <= (INT64_MAX >> 4) / m.rows, name, " is too large: ", m.rows, " rows with a stride of ",
+            m.stride);
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape) {
+    return out << "(" << shape.experts << ", " << shape.rows << ", " << shape.cols << ")";
+}
+
+void check_floats(const char* name, const ConstMatrix& matrix, int64_t rows, int64_t cols) {
+    require(matrix.dtype == DType::f32 || matrix.dtype == DType::f16 || matrix.dtype == DType::bf16, name,
+            " must be f32, f16 or bf16");
+    check_layout(name, matrix, rows, cols);
+}
+
+void check_integers(const char* name, const ConstMatrix& matrix, int64_t rows, int64_t cols) {
+    require(matrix.dtype == DType::i32 || matrix.dtype == DType::i64, name, " must be int32 or int64");
+    check_layout(name, matrix, rows, cols);
+}
+
+void check_ids(const ConstMatrix& ids, int64_t experts) {
+    require(ids.cols <= kMaxSlots, "ids has ", ids.cols, " slots for each token, and the limit is ", kMaxSlots);
+    for (int64_t token = 0; token < ids.rows; ++token) {
+        for (int64_t slot = 0; slot < ids.cols; ++slot) {
+            const int64_t id = integer_at(ids, token, slot);
+            require(id >= -1 && id < experts, "ids[", token, ", ", slot, "] is ", id, ", and must be from 0 to ",
+                    experts - 1, ", or -1 for an empty slot");
+        }
+    }
+}
+
+void check_overlap(const char* output_name, const ConstMatrix& output, const char* input_name,
+                   const ConstMatrix& input) {
+    if (output.rows == 0 || output.cols == 0 || input.rows == 0 || input.cols == 0) return;
+    const auto begin = [](const ConstMatrix& m) { return reinterpret_cast<uintptr_t>(m.data); };
+    const auto end = [](const ConstMatrix& m, int64_t row) { return reinterpret_cast<uintptr_t>(m.at(row, m.cols)); };
+    if (end(output, output.rows - 1) <= begin(input) || end(input, input.rows - 1) <= begin(output)) return;
+    if (input.rows == 1) return;
+    const auto stride = static_cast<uintptr_t>(input.stride * size_of(input.dtype));
+    const uintptr_t first_rows = std::max(end(input, 0), end(output, 0)) - std::min(begin(input), begin(output));
+    require(output.rows == input.rows && static_cast<uintptr_t>(output.stride * size_of(output.dtype)) == stride &&
+                first_rows <= stride,
+            output_name, " overlaps other tokens' rows of ", input_name);
+}
+
+void check_options(const Options& options) {
+    require(options.precision >= Precision::automatic && options.precision <= Precision::nvfp4, "precision ",
+            static_cast<int>(options.precision), " is unknown");
+    require(options.kernel >= Kernel::automatic && options.kernel <= Kernel::gemm, "kernel ",
+            static_cast<int>(options.kernel), " is unknown");
+    if (options.precision > Precision::f32) {
+        fail(Status::unsupported, "this build has no kernels for that precision; choose from auto, int8, f32");
+    }
+}
+
+void check_call(const CallOptions& call) { require(call.stream == nullptr, "stream is set, and the CPU has none"); }
+
+Shape checked_shape(const char* name, const Operand& operand) {
+    if (const auto* packed = std::get_if<PackedWeights>(&operand)) return packed->shape();
+    const auto& weights = std::get<Weights>(operand);
+    try {
+        weights.validate();
+    } catch (const Error& error) {
+        fail(error.status(), name, ": ", error.what());
+    }
+    return weights.shape;
+}
+
+cpu::Projection make_projection(const Operand& operand, const Options& options) {
+    std::shared_ptr<const Bank> bank;
+    if (const auto* packed = std::get_if<PackedWeights>(&operand)) {
+        bank = packed->bank();
+    } else if (options.repack) {
+        bank = std::get<Weights>(operand).pack(options.context).bank();
+    } else {
+        bank = std::make_shared<const Bank>(Bank::view(std::get<Weights>(operand)));
+    }
+    // Every CPU kernel is batch invariant, so that option changes nothing here.
+    return {bank, options.context.state().cpu.path, options.precision, options.kernel};
+}
+
+int64_t integer_at(const ConstMatrix& matrix, int64_t row, int64_t col) {
+    const void* element = matrix.at(row, col);
+    return matrix.dtype == DType::i32 ? load<int32_t>(element) : load<int64_t>(element);
+}
+
+float float_at(const ConstMatrix& matrix, int64_t row, int64_t col) {
+    const void* element = matrix.at(row, col);
+    if (matrix.dtype == DType::f32) return load<float>(element);
+    return (matrix.dtype == DType::f16 ? f16_to_f32 : bf16_to_f32)(load<uint16_t>(element));
+}
+
+}  // namespace moeq

@@ -1,0 +1,39 @@
+#pragma once
+
+// The checks that operators share. Each error names the argument.
+
+#include <ostream>
+
+#include "cpu/projection.hpp"
+#include "moeq/matrix.hpp"
+#include "moeq/options.hpp"
+#include "moeq/weights.hpp"
+#include "support/errors.hpp"
+
+namespace moeq {
+
+std::ostream& operator<<(std::ostream& out, const Shape& shape);
+
+/// Stands for a row or column count that the caller may choose.
+inline constexpr int64_t kAny = -1;
+
+void check_floats(const char* name, const ConstMatrix& matrix, int64_t rows, int64_t cols);
+void check_integers(const char* name, const ConstMatrix& matrix, int64_t rows, int64_t cols);
+/// Every id is -1 or an expert's.
+void check_ids(const ConstMatrix& ids, int64_t experts);
+/// Calls run a chunk of tokens at a time, so an output may overlap an input only token by token.
+void check_overlap(const char* output_name, const ConstMatrix& output, const char* input_name,
+                   const ConstMatrix& input);
+void check_options(const Options& options);
+void check_call(const CallOptions& call);
+
+/// Validates the operand, and returns its shape.
+Shape checked_shape(const char* name, const Operand& operand);
+/// Packs the operand if the options ask for it and it is not packed yet.
+cpu::Projection make_projection(const Operand& operand, const Options& options);
+
+/// An element of a matrix that has passed its check.
+int64_t integer_at(const ConstMatrix& matrix, int64_t row, int64_t col);
+float float_at(const ConstMatrix& matrix, int64_t row, int64_t col);
+
+}  // namespace moeq

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "cpu/device.hpp"
+#include "moeq/context.hpp"
+#include "support/scratch.hpp"
+
+namespace moeq {
+
+/// A layer holds routing scratch while its experts hold a plan and the device its own: hence a pool for each.
+struct Context::State {
+    cpu::Device cpu;
+    ScratchPool plans = {};
+    ScratchPool routing = {};
+};
+
+}  // namespace moeq

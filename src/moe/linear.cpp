@@ -1,0 +1,114 @@
+#include "moeq/linear.hpp"
+
+#include <cstring>
+
+#include "cpu/linear.hpp"
+#include "moe/arguments.hpp"
+#include "moe/context.hpp"
+#include "moe/plan.hpp"
+
+namespace moeq {
+
+struct LinearState {
+    Context context;
+    cpu::LinearLayer layer;
+
+    LinearState(std::span<const Operand> operands, const Options& options) : context(options.context) {
+        check_options(options);
+        for (const Operand& operand : operands) layer.projections.push_back(make_projection(operand, options));
+    }
+
+    const Shape& shape(size_t index) const { return layer.projections[index].shape(); }
+
+    void run_dense(const ConstMatrix& x, std::span<const Matrix> outputs, const CallOptions& call) const {
+        Stopwatch watch(call.times);
+        check_call(call);
+        check_floats("x", x, kAny, shape(0).cols);
+        for (size_t i = 0; i < outputs.size(); ++i) {
+            check_floats("out", outputs[i], x.rows, shape(i).rows);
+            check_overlap("out", outputs[i], "x", x);
+        }
+        const int64_t chunk = cpu::chunk_tokens(x.rows, layer.scratch_per_row());
+        for (int64_t first = 0; first < x.rows; first += chunk) {
+            const int64_t count = std::min(chunk, x.rows - first);
+            const int32_t all_rows[] = {0, static_cast<int32_t>(count)};
+            layer.run(context.state().cpu, x.slice(first, count), {all_rows, nullptr, count}, outputs, first, watch);
+        }
+    }
+};
+
+Linear::Linear(const Operand& weights, const Options& options) {
+    checked_shape("weights", weights);
+    state_ = std::make_shared<const LinearState>(std::span(&weights, 1), options);
+}
+
+void Linear::operator()(ConstMatrix x, Matrix y, const CallOptions& call) const {
+    require(shape().experts == 1, "ids are needed to choose among ", shape().experts, " matrices");
+    state_->run_dense(x, {&y, 1}, call);
+}
+
+void Linear::operator()(ConstMatrix x, ConstMatrix ids, Matrix y, const CallOptions& call) const {
+    Stopwatch watch(call.times);
+    check_call(call);
+    check_floats("x", x, kAny, shape().cols);
+    check_integers("ids", ids, kAny, kAny);
+    const int64_t slots = ids.cols;
+    require(x.rows == ids.rows || x.rows == ids.rows * slots, "x has ", x.rows, " rows, and must have one for each of ",
+            ids.rows, " tokens or for each of their ", ids.rows * slots, " slots");
+    check_floats("out", y, ids.rows * slots, shape().rows);
+    check_overlap("out", y, "x", x);
+    check_overlap("out", y, "ids", ids);
+    check_ids(ids, shape().experts);
+    if (y.rows == 0) return;
+
+    Context::State& context = state_->context.state();
+    const int64_t x_rows_per_token = x.rows / ids.rows;
+    const int64_t chunk = cpu::chunk_tokens(
+        ids.rows, x_rows_per_token * state_->layer.scratch_per_row() + slots * Plan::kBytesPerSlot);
+    for (int64_t first = 0; first < ids.rows; first += chunk) {
+        const int64_t count = std::min(chunk, ids.rows - first);
+        const Plan plan(context.plans, ids.slice(first, count), shape().experts);
+        state_->layer.run(context.cpu, x.slice(first * x_rows_per_token, count * x_rows_per_token), plan.assignment(),
+                          {&y, 1}, first * slots, watch);
+        for (const int32_t slot : plan.empty_slots()) {
+            std::memset(y.at(first * slots + slot), 0, y.cols * size_of(y.dtype));
+        }
+    }
+}
+
+Shape Linear::shape() const { return state_->shape(0); }
+
+std::string Linear::explain(int64_t tokens) const { return state_->layer.projections[0].explain(tokens); }
+
+LinearGroup::LinearGroup(std::span<const Operand> weights, const Options& options) {
+    require(!weights.empty(), "weights is empty");
+    const int64_t cols = checked_shape("weights[0]", weights[0]).cols;
+    for (size_t i = 0; i < weights.size(); ++i) {
+        const Shape shape = checked_shape(concat("weights[", i, "]").c_str(), weights[i]);
+        require(shape.experts == 1 && shape.cols == cols, "weights[", i, "] has shape ", shape,
+                ", and must be one matrix of ", cols, " columns");
+    }
+    state_ = std::make_shared<const LinearState>(weights, options);
+}
+
+void LinearGroup::operator()(ConstMatrix x, std::span<const Matrix> y, const CallOptions& call) const {
+    require(y.size() == size(), "out has ", y.size(), " matrices, and must have ", size());
+    state_->run_dense(x, y, call);
+}
+
+size_t LinearGroup::size() const { return state_->layer.projections.size(); }
+
+Shape LinearGroup::shape(size_t index) const {
+    require(index < size(), "index ", index, " is not among the ", size(), " matrices");
+    return state_->shape(index);
+}
+
+std::string LinearGroup::explain(int64_t tokens) const {
+    std::string lines;
+    for (size_t i = 0; i < size(); ++i) {
+        lines += concat(i == 0 ? "" : "\n", i, ": ", state_->layer.projections[i].explain(tokens));
+    }
+    return lines;
+}
+
+}  // namespace moeq

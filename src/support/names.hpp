@@ -1,0 +1,41 @@
+#pragma once
+
+#include <algorithm>
+#include <iterator>
+#include <string>
+#include <string_view>
+
+#include "support/errors.hpp"
+
+namespace moeq {
+
+/// Compares ASCII names in any letter case.
+inline bool same_name(std::string_view a, std::string_view b) {
+    const auto lower = [](char c) { return c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : +c; };
+    return std::equal(a.begin(), a.end(), b.begin(), b.end(), [&](char x, char y) { return lower(x) == lower(y); });
+}
+
+/// "a, b, c", from the `name` of each entry.
+template <class Entries>
+std::string list_names(const Entries& entries) {
+    std::string names;
+    for (const auto& entry : entries) names += concat(names.empty() ? "" : ", ", entry.name);
+    return names;
+}
+
+/// The entry with this `name`. If there is none, the error says `what` was asked for and lists the choices.
+template <class Entries>
+const auto& find_named(const Entries& entries, std::string_view name, std::string_view what) {
+    for (const auto& entry : entries) {
+        if (same_name(entry.name, name)) return entry;
+    }
+    fail(Status::invalid_argument, "unknown ", what, " ", quote(name), "; choose from ", list_names(entries));
+}
+
+template <class Value>
+struct Named {
+    const char* name;
+    Value value;
+};
+
+}  // namespace moeq

@@ -1,0 +1,116 @@
+#include "support/system.hpp"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <fstream>
+#include <numeric>
+#include <set>
+#include <string>
+#include <thread>
+
+#include "support/arithmetic.hpp"
+#include "support/errors.hpp"
+
+namespace moeq {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// The number at `position` in a file of numbers. "max", a negative number and a missing file all give nothing.
+std::optional<int64_t> read_number(const fs::path& file, int position = 0) {
+    std::ifstream in(file);
+    int64_t value = -1;
+    for (int i = 0; i <= position; ++i) in >> value;
+    return in && value >= 0 ? std::optional(value) : std::nullopt;
+}
+
+/// The number after `key` at the start of a line.
+std::optional<int64_t> read_entry(const fs::path& file, std::string_view key) {
+    std::ifstream in(file);
+    std::string name;
+    int64_t value = 0;
+    for (std::string rest; in >> name >> value && std::getline(in, rest);) {
+        if (name == key) return value;
+    }
+    return std::nullopt;
+}
+
+/// The folders of the process's cgroup and of its ancestors, in version 2 and in version 1's `controller`.
+std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& controller) {
+    std::vector<fs::path> folders;
+    std::ifstream in(root / "proc/self/cgroup");
+    std::string id;
+    std::string controllers;
+    std::string group;
+    while (std::getline(in, id, ':') && std::getline(in, controllers, ':') && std::getline(in, group)) {
+        if (!controllers.empty() && concat(",", controllers, ",").find("," + controller + ",") == std::string::npos) {
+            continue;
+        }
+        folders.push_back(root / "sys/fs/cgroup" / (controllers.empty() ? "" : controller));
+        for (const fs::path& part : fs::path(group).relative_path()) folders.push_back(folders.back() / part);
+    }
+    return folders;
+}
+
+}  // namespace
+
+std::string cpu_name() {
+    std::ifstream in("/proc/cpuinfo");
+    for (std::string line; std::getline(in, line);) {
+        if (line.starts_with("model name")) return line.substr(line.find(": ") + 2);
+    }
+    return "unknown";
+}
+
+std::vector<int> allowed_cpus() {
+    std::vector<int> cpus;
+#ifdef __linux__
+    cpu_set_t mask[8];  // 8192 CPUs, the kernel's own limit
+    if (sched_getaffinity(0, sizeof mask, mask) == 0) {
+        for (int cpu = 0; cpu < 8 * CPU_SETSIZE; ++cpu) {
+            if (CPU_ISSET_S(cpu, sizeof mask, mask)) cpus.push_back(cpu);
+        }
+        return cpus;
+    }
+#endif
+    cpus.resize(std::thread::hardware_concurrency());
+    std::iota(cpus.begin(), cpus.end(), 0);
+    return cpus;
+}
+
+int usable_cores(std::span<const int> cpus, const fs::path& root) {
+    std::set<int64_t> cores;  // each by the first of its logical CPUs
+    for (const int cpu : cpus) {
+        const fs::path siblings = root / concat("sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list");
+        cores.insert(read_number(siblings).value_or(cpu));
+    }
+    auto count = static_cast<int64_t>(cores.size());
+    const auto limit = [&](std::optional<int64_t> quota, std::optional<int64_t> period) {
+        if (quota && period && *period > 0) count = std::min(count, ceil_div(*quota, *period));
+    };
+    for (const fs::path& folder : cgroup_folders(root, "cpu")) {
+        limit(read_number(folder / "cpu.max"), read_number(folder / "cpu.max", 1));
+        limit(read_number(folder / "cpu.cfs_quota_us"), read_number(folder / "cpu.cfs_period_us"));
+    }
+    return static_cast<int>(std::max<int64_t>(count, 1));
+}
+
+std::optional<int64_t> available_memory(const fs::path& root) {
+    const std::optional<int64_t> kibibytes = read_entry(root / "proc/meminfo", "MemAvailable:");
+    if (!kibibytes) return std::nullopt;
+    int64_t available = *kibibytes * 1024;
+    for (const fs::path& folder : cgroup_folders(root, "memory")) {
+        // The page cache counts against a limit but gives way, so only anonymous memory is taken.
+        const auto limit = [&](const char* file, const char* anonymous) {
+            if (const auto most = read_number(folder / file)) {
+                available = std::min(available, *most - read_entry(folder / "memory.stat", anonymous).value_or(0));
+            }
+        };
+        limit("memory.max", "anon");
+        limit("memory.limit_in_bytes", "total_rss");
+    }
+    return std::max<int64_t>(available, 0);
+}
+
+}  // namespace moeq

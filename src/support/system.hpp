@@ -1,0 +1,26 @@
+#pragma once
+
+// What the operating system lets this process use. Tests pass a `root` that holds their own /proc and /sys.
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace moeq {
+
+/// The processor's model name, or "unknown".
+std::string cpu_name();
+
+/// The logical CPUs in the process's affinity mask.
+std::vector<int> allowed_cpus();
+
+/// The physical cores among `cpus`, or the cgroup's CPU quota if that is less.
+int usable_cores(std::span<const int> cpus, const std::filesystem::path& root = "/");
+
+/// The bytes that can be allocated without swapping or passing a cgroup limit, where the system tells.
+std::optional<int64_t> available_memory(const std::filesystem::path& root = "/");
+
+}  // namespace moeq

@@ -1,0 +1,108 @@
+#include "validation/synthetic.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <numeric>
+
+#include "formats/block_scales.hpp"
+#include "formats/registry.hpp"
+
+namespace moeq::validation {
+namespace {
+
+constexpr int64_t kPoolBytes = 32 << 10;
+constexpr float kRmsUnderScales = 64;
+
+bool plausible(std::span<const float> values, float rms) {
+    float sum = 0;
+    float squares = 0;
+    for (const float value : values) {
+        sum += value / rms;
+        squares += value / rms * value / rms;
+    }
+    const auto count = static_cast<float>(values.size());
+    if (values.size() == 1) return squares > 1.0F / 16 && squares < 4;
+    return squares > count / 4 && squares < count * 2 && std::abs(sum) < count / 6;
+}
+
+/// Draws random bytes and keeps the blocks that decode to plausible weights, which needs no knowledge of the format.
+std::vector<std::byte> draw_pool(Format format, float rms) {
+    Rng rng(format.info().index());
+    std::vector<std::byte> pool;
+    std::vector<uint64_t> block(ceil_div(format.block_bytes(), 8));
+    std::vector<float> values(format.block_cols());
+    while (std::ssize(pool) < kPoolBytes) {
+        std::generate(block.begin(), block.end(), std::ref(rng));
+        format.info().decode_row(reinterpret_cast<const uint8_t*>(block.data()), std::ssize(values), values.data());
+        const auto bytes = std::as_bytes(std::span(block)).first(format.block_bytes());
+        if (plausible(values, rms)) pool.insert(pool.end(), bytes.begin(), bytes.end());
+    }
+    return pool;
+}
+
+const std::vector<std::byte>& block_pool(Format format, float rms) {
+    static std::mutex mutex;
+    static std::map<std::pair<int, int>, std::vector<std::byte>> pools;
+    const auto octave = static_cast<int>(std::lround(std::log2(rms)));
+    const std::lock_guard lock(mutex);
+    std::vector<std::byte>& pool = pools[{format.info().index(), octave}];
+    if (pool.empty()) pool = draw_pool(format, std::ldexp(1.0F, octave));
+    return pool;
+}
+
+}  // namespace
+
+std::vector<float> gaussian(int64_t count, Rng& rng) {
+    std::normal_distribution<float> normal;
+    std::vector<float> values(count);
+    for (float& value : values) value = normal(rng);
+    return values;
+}
+
+Weights random_weights(Format format, const Shape& shape, Rng& rng) {
+    struct Storage {
+        std::vector<std::byte> data;
+        std::vector<float> scales;
+    };
+    const auto storage = std::make_shared<Storage>();
+    const float rms = 1 / std::sqrt(static_cast<float>(shape.cols));
+    const std::vector<std::byte>& pool = block_pool(format, format.has_block_scales() ? kRmsUnderScales : rms);
+
+    // Pieces of the pool from random places, some hundreds of bytes at a time.
+    const int64_t total = shape.experts * shape.rows * format.row_bytes(shape.cols);
+    const int64_t piece = round_up(int64_t{250}, format.block_bytes());
+    const uint64_t places = (pool.size() - piece) / format.block_bytes();
+    storage->data.reserve(total);
+    for (int64_t done = 0; done < total; done += piece) {
+        const auto from = pool.begin() + static_cast<int64_t>(rng() % places) * format.block_bytes();
+        storage->data.insert(storage->data.end(), from, from + std::min(piece, total - done));
+    }
+
+    Weights weights{.format = format, .shape = shape, .data = storage->data, .owner = storage};
+    if (format.has_block_scales()) {
+        const Shape scales = scale_shape(weights);
+        std::uniform_real_distribution<float> spread(0.5F, 1.5F);
+        storage->scales.resize(scales.experts * scales.rows * scales.cols);
+        for (float& scale : storage->scales) scale = spread(rng) * rms / kRmsUnderScales;
+        weights.scales = storage->scales;
+    }
+    return weights;
+}
+
+void random_routing(std::span<int32_t> ids, int top_k, int experts, double skew, Rng& rng) {
+    std::vector<double> popularity(experts);
+    for (int rank = 0; rank < experts; ++rank) popularity[rank] = std::pow(rank + 1, -skew);
+    std::shuffle(popularity.begin(), popularity.end(), rng);
+    std::discrete_distribution<int32_t> draw(popularity.begin(), popularity.end());
+    for (auto token = ids.begin(); token != ids.end(); token += top_k) {
+        for (auto slot = token; slot != token + top_k;) {
+            *slot = draw(rng);
+            if (std::find(token, slot, *slot) == slot) ++slot;
+        }
+    }
+}
+
+}  // namespace moeq::validation
