@@ -1,6 +1,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <iostream>
+#include <map>
 
 #include "ceilings.hpp"
 #include "commands.hpp"
@@ -27,37 +29,102 @@ struct Sample {
     StageTimes stages;
 };
 
-/// The sample with the median time.
-Sample measure(Workload& workload, int64_t tokens, double seconds) {
-    // A model's router would send the same tokens to the same experts, so each call takes another window of these.
-    constexpr int64_t kSpareTokens = 256;
-    validation::Rng rng(3);
-    const std::vector<float> x = validation::gaussian((tokens + kSpareTokens) * workload.inputs, rng);
-    std::vector<float> y(tokens * workload.outputs);
-    const auto layers = static_cast<double>(workload.timed_layers);
-    const auto take_sample = [&](int64_t calls) {
+/// Times a workload at one token count.
+class Timer {
+  public:
+    Timer(Workload& workload, int64_t tokens)
+        : workload_(workload),
+          tokens_(tokens),
+          x_(validation::gaussian((tokens + kSpareTokens) * workload.inputs, rng_)),
+          y_(tokens * workload.outputs) {
+        take_sample(1);  // grows the scratch
+    }
+
+    /// The sample with the median time.
+    Sample measure(double seconds, size_t fewest) {
+        std::vector<Sample> samples;
+        for (double spent = 0; spent < seconds || samples.size() < fewest;) {
+            samples.push_back(take_sample(workload_.timed_layers));
+            spent += samples.back().seconds * static_cast<double>(workload_.timed_layers);
+        }
+        std::sort(samples.begin(), samples.end(), [](auto& a, auto& b) { return a.seconds < b.seconds; });
+        return samples[samples.size() / 2];
+    }
+
+  private:
+    /// A model's router would send the same tokens to the same experts, so each call takes another window of x.
+    static constexpr int64_t kSpareTokens = 256;
+
+    Sample take_sample(int64_t calls) {
+        const double share = 1 / static_cast<double>(calls);
         Sample sample;
         for (int64_t i = 0; i < calls; ++i) {
-            const float* window = &x[rng() % kSpareTokens * workload.inputs];
-            const Call call = workload.next({window, tokens, workload.inputs}, {y.data(), tokens, workload.outputs});
+            const float* window = &x_[rng_() % kSpareTokens * workload_.inputs];
+            const Call call =
+                workload_.next({window, tokens_, workload_.inputs}, {y_.data(), tokens_, workload_.outputs});
             const Clock::time_point start = Clock::now();
             call.run({.times = &sample.stages});
-            sample.seconds += std::chrono::duration<double>(Clock::now() - start).count() / layers;
-            sample.weight_bytes += static_cast<double>(call.weight_bytes) / layers;
-            sample.operations += static_cast<double>(call.operations) / layers;
+            sample.seconds += share * std::chrono::duration<double>(Clock::now() - start).count();
+            sample.weight_bytes += share * static_cast<double>(call.weight_bytes);
+            sample.operations += share * static_cast<double>(call.operations);
         }
-        for (const auto& stage : kStages) sample.stages.*stage.value /= layers;
+        for (const auto& stage : kStages) sample.stages.*stage.value *= share;
         return sample;
-    };
-
-    take_sample(1);
-    constexpr size_t kFewestSamples = 3;
-    std::vector<Sample> samples;
-    for (double spent = 0; spent < seconds || samples.size() < kFewestSamples; spent += samples.back().seconds * layers) {
-        samples.push_back(take_sample(workload.timed_layers));
     }
-    std::sort(samples.begin(), samples.end(), [](auto& a, auto& b) { return a.seconds < b.seconds; });
-    return samples[samples.size() / 2];
+
+    Workload& workload_;
+    int64_t tokens_;
+    validation::Rng rng_{3};
+    std::vector<float> x_;
+    std::vector<float> y_;
+};
+
+Json to_json(const Sample& sample) {
+    Json stages;
+    for (const auto& [name, stage] : kStages) stages[name] = 1e3 * sample.stages.*stage;
+    return {{"ms", 1e3 * sample.seconds},
+            {"stage_ms", stages},
+            {"gbps", 1e-9 * sample.weight_bytes / sample.seconds},
+            {"gflops", 1e-9 * sample.operations / sample.seconds}};
+}
+
+/// `arithmetic` is the ceiling of the type that the workload multiplies in.
+Json to_json(const Ceilings& ceilings, const Workload& workload) {
+    const bool in_int8 = workload.kernels.find("int8") != std::string::npos;
+    return {{"read_gbps", ceilings.read_gbps},
+            {"int8_gops", ceilings.int8_gops},
+            {"f32_gflops", ceilings.f32_gflops},
+            {"arithmetic", in_int8 ? ceilings.int8_gops : ceilings.f32_gflops}};
+}
+
+void answer_lines(Workload& workload, CeilingMeter& meter, double seconds) {
+    std::map<int, Timer> timers;
+    for (int tokens = 0; std::cin >> tokens;) {
+        require(tokens >= 0 && tokens <= kMostTokens, "a token count must be from 0 to ", kMostTokens);
+        if (tokens == 0) {
+            std::cout << to_json(meter.measure(3), workload) << std::endl;
+        } else {
+            std::cout << to_json(timers.try_emplace(tokens, workload, tokens).first->second.measure(seconds, 1))
+                      << std::endl;
+        }
+    }
+    require(std::cin.eof(), "each line of input must be a token count");
+}
+
+std::string tabulate(const Json& results) {
+    std::vector<std::vector<std::string>> table = {{"tokens", "ms"}};
+    for (const auto& stage : kStages) table[0].emplace_back(stage.name);
+    table[0].insert(table[0].end(), {"GB/s", "of ceiling", "GFLOP/s", "of ceiling", "tokens/s"});
+    for (const Json& result : results) {
+        const auto fixed = [](double value, int digits) { return fmt::format("{:.{}f}", value, digits); };
+        const auto percent = [&](double share) { return fixed(100 * share, 0) + "%"; };
+        std::vector<std::string> row = {result["tokens"].dump(), fixed(result["ms"], 3)};
+        for (const auto& stage : kStages) row.push_back(fixed(result["stage_ms"][stage.name], 3));
+        row.insert(row.end(), {fixed(result["gbps"], 1), percent(result["read_share"]), fixed(result["gflops"], 0),
+                               percent(result["arithmetic_share"]), fixed(result["tokens_per_second"], 1)});
+        table.push_back(row);
+    }
+    return format_table(table);
 }
 
 }  // namespace
@@ -68,57 +135,41 @@ Report bench(const BenchArguments& arguments) {
     const Progress progress;
     const std::unique_ptr<Workload> workload = make_workload(arguments, options, progress);
     progress.show("measuring the ceilings");
-    const Ceilings ceilings = measure_ceilings(context);
-    const bool in_int8 = workload->kernels.find("int8") != std::string::npos;
-    const double arithmetic_ceiling = in_int8 ? ceilings.int8_gops : ceilings.f32_gflops;
+    CeilingMeter meter(context);
+    if (arguments.paced) {
+        answer_lines(*workload, meter, arguments.seconds);
+        return {};
+    }
+    const Ceilings ceilings = meter.measure(9);
+    const Json limits = to_json(ceilings, *workload);
 
     Json results = Json::array();
-    std::vector<std::vector<std::string>> table = {{"tokens", "ms"}};
-    for (const auto& stage : kStages) table[0].emplace_back(stage.name);
-    table[0].insert(table[0].end(), {"GB/s", "of read", "GFLOP/s", in_int8 ? "of int8" : "of f32", "tokens/s"});
     for (const int tokens : arguments.tokens) {
         progress.show(concat("timing ", tokens, " tokens"), results.size(), arguments.tokens.size());
-        const Sample sample = measure(*workload, tokens, arguments.seconds);
-        const double gbps = 1e-9 * sample.weight_bytes / sample.seconds;
-        const double gflops = 1e-9 * sample.operations / sample.seconds;
-        const double tokens_per_second = tokens / sample.seconds / static_cast<double>(workload->model_layers);
-        Json stages;
-        std::vector<std::string> row = {concat(tokens), fmt::format("{:.3f}", 1e3 * sample.seconds)};
-        for (const auto& [name, stage] : kStages) {
-            stages[name] = 1e3 * sample.stages.*stage;
-            row.push_back(fmt::format("{:.3f}", 1e3 * sample.stages.*stage));
-        }
-        row.insert(row.end(), {fmt::format("{:.1f}", gbps), fmt::format("{:.0f}%", 100 * gbps / ceilings.read_gbps),
-                               fmt::format("{:.0f}", gflops), fmt::format("{:.0f}%", 100 * gflops / arithmetic_ceiling),
-                               fmt::format("{:.1f}", tokens_per_second)});
-        table.push_back(row);
-        results.push_back({{"tokens", tokens},
-                           {"ms", 1e3 * sample.seconds},
-                           {"stage_ms", stages},
-                           {"gbps", gbps},
-                           {"gflops", gflops},
-                           {"read_share", gbps / ceilings.read_gbps},
-                           {"arithmetic_share", gflops / arithmetic_ceiling},
-                           {"tokens_per_second", tokens_per_second}});
+        const Sample sample = Timer(*workload, tokens).measure(arguments.seconds, 3);
+        Json result = {{"tokens", tokens}};
+        result.update(to_json(sample));
+        result["read_share"] = result["gbps"].get<double>() / ceilings.read_gbps;
+        result["arithmetic_share"] = result["gflops"].get<double>() / limits["arithmetic"].get<double>();
+        result["tokens_per_second"] = tokens / sample.seconds / static_cast<double>(workload->model_layers);
+        results.push_back(result);
     }
 
     const double pack_gbps = 1e-9 * static_cast<double>(workload->packed_bytes) / workload->pack_seconds;
-    const Json json = {
-        {"workload", workload->description},
-        {"cpu", cpu_name()},
-        {"isa", context.isa()},
-        {"threads", context.threads()},
-        {"model_layers", workload->model_layers},
-        {"pack_gbps", options.repack ? Json(pack_gbps) : Json()},
-        {"scratch_bytes", context.scratch_bytes()},
-        {"ceilings",
-         {{"read_gbps", ceilings.read_gbps}, {"int8_gops", ceilings.int8_gops}, {"f32_gflops", ceilings.f32_gflops}}},
-        {"results", results}};
+    const Json json = {{"workload", workload->description},
+                       {"cpu", cpu_name()},
+                       {"isa", context.isa()},
+                       {"threads", context.threads()},
+                       {"model_layers", workload->model_layers},
+                       {"pack_gbps", options.repack ? Json(pack_gbps) : Json()},
+                       {"scratch_bytes", context.scratch_bytes()},
+                       {"ceilings", limits},
+                       {"results", results}};
     return {json, fmt::format("{}\n{}, {} threads, {}\nCeilings: read {:.1f} GB/s, int8 {:.0f} GOP/s, f32 {:.0f} GFLOP/s"
                               "\n\n{}\nTimes are milliseconds for one layer; tokens/s is through {} of them.\n",
                               workload->description, context.isa(), context.threads(),
                               options.repack ? fmt::format("packed at {:.1f} GB/s", pack_gbps) : "not repacked",
-                              ceilings.read_gbps, ceilings.int8_gops, ceilings.f32_gflops, format_table(table),
+                              ceilings.read_gbps, ceilings.int8_gops, ceilings.f32_gflops, tabulate(results),
                               workload->model_layers)};
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "moeq/context.hpp"
+#include "support/pages.hpp"
 
 namespace moeq::cli {
 
@@ -11,6 +12,17 @@ struct Ceilings {
     double f32_gflops;
 };
 
-Ceilings measure_ceilings(const Context& context);
+class CeilingMeter {
+  public:
+    explicit CeilingMeter(const Context& context);
+
+    /// Medians of this many trials.
+    Ceilings measure(int trials) const;
+
+  private:
+    Context context_;
+    size_t share_;  // of the buffer, for each thread
+    Pages buffer_;
+};
 
 }  // namespace moeq::cli

@@ -12,6 +12,9 @@ namespace moeq::cli {
 
 using Json = nlohmann::ordered_json;
 
+/// For `verify` and `bench`.
+inline constexpr int kMostTokens = 1 << 16;
+
 /// The flags that choose how operators run.
 struct OperatorFlags {
     int threads = 0;
@@ -60,6 +63,7 @@ struct BenchArguments {
     std::vector<int> tokens = {1, 8, 64, 512};
     double skew = 0;
     double seconds = 0.7;
+    bool paced = false;
     OperatorFlags flags;
 };
 

@@ -36,7 +36,7 @@ void add_verify(CLI::App& command, VerifyArguments& arguments) {
     auto* file = command.add_option("file", arguments.file, "A GGUF file (default: a built-in layer in every format)");
     command.add_option("--layer", arguments.layers, "Only these layers")->delimiter(',')->needs(file);
     command.add_option("--format", arguments.formats, "Only these formats")->delimiter(',')->excludes(file);
-    command.add_option("--tokens", arguments.tokens, "Tokens")->check(CLI::Range(1, 1 << 16))->capture_default_str();
+    command.add_option("--tokens", arguments.tokens, "Tokens")->check(CLI::Range(1, kMostTokens))->capture_default_str();
     add_operator_flags(command, arguments.flags);
 }
 
@@ -51,11 +51,14 @@ void add_bench(CLI::App& command, BenchArguments& arguments) {
         ->excludes(file);
     command.add_option("--tokens", arguments.tokens, "Token counts")
         ->delimiter(',')
-        ->check(CLI::Range(1, 1 << 16))
+        ->check(CLI::Range(1, kMostTokens))
         ->capture_default_str();
     command.add_option("--seconds", arguments.seconds, "Time spent on each token count")
         ->check(CLI::Range(0.0, 3600.0))
         ->capture_default_str();
+    command.add_flag("--paced", arguments.paced,
+                     "Take turns with another program: read a token count from each line of input (0 for the "
+                     "ceilings) and answer with a line of JSON");
     add_operator_flags(command, arguments.flags);
 }
 
@@ -92,7 +95,7 @@ int execute(int argc, char** argv) {
         fmt::print(stderr, "{}", app.help());
         return kError;
     }
-    fmt::print("{}", json ? report.json.dump(2, ' ', true, Json::error_handler_t::replace) + "\n" : report.text);
+    fmt::print("{}", json && !report.json.is_null() ? report.json.dump(2, ' ', true, Json::error_handler_t::replace) + "\n" : report.text);
     if (std::fflush(stdout) != 0) fail(Status::io, "cannot write to standard output");
     return report.passed ? 0 : kCheckFailed;
 }

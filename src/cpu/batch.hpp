@@ -27,7 +27,7 @@ struct Run {
     int32_t count;
 };
 
-inline constexpr int kLongestRun = 64;
+inline constexpr int kLongestRun = 72;
 
 /// Bytes from one prepared row to the next. An odd number of cache lines spreads a tile's rows over the cache's sets.
 inline int64_t prepared_stride(Arithmetic arithmetic, int64_t cols) {
@@ -66,7 +66,7 @@ class Runs {
 
   private:
     /// Cuts fall on multiples of this, to fill register tiles.
-    static constexpr int kTile = 8;
+    static constexpr int kTile = 24;
 
     const Assignment& assignment_;
     int longest_;

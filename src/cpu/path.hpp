@@ -61,7 +61,7 @@ struct Activate {
     const float* gate_bias;
     const float* up_bias;
     const float* input_weights;
-    const TileRow* up;
+    TileRow* up;  ///< Overwritten.
     int count;
     uint8_t* out;
     size_t out_stride;

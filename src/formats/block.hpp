@@ -11,8 +11,8 @@
 // Kernels decode many rows at once, one row in each vector lane, through a `Lanes` object (cpu/kernels/lanes.hpp)
 // whose offsets are those of the source block. For that, an IntegerFormat has:
 //   codes(b, quad)            the unsigned codes of columns 4 * quad to 4 * quad + 3, a byte each, up to kMaxCode
-//   scale(b, group)           for each kGroupCols columns: weight = scale * code + bias
-//   bias(b, group)            or kZero, the code of zero, which makes bias = -kZero * scale
+//   scale(b, group)           for each kGroupCols columns: weight = scale * (code - kZero)
+//   bias(b, group)            only if kZero is kHasBias: weight = scale * code + bias
 // and a FloatFormat has:
 //   value(b, col)             the weight itself
 
@@ -30,6 +30,7 @@ struct Field {
 };
 
 inline constexpr int kNotInGguf = -1;
+inline constexpr int kHasBias = -1;
 
 struct IntegerFormat {
     static constexpr bool kInteger = true;

@@ -33,7 +33,7 @@ struct IQ2_XXS : IntegerFormat {
     MOEQ_INLINE static auto codes(const auto& b, int quad) {
         const int group = 2 + quad / 8 * 8;
         const int entry = quad % 8 / 2;
-        const auto magnitudes = b.lookup(kIq2XxsCodebook, b.byte_of(b.word(group), entry));
+        const auto magnitudes = b.lookup_byte(kIq2XxsCodebook, group, entry);
         const auto signs = b.word(group + 4) >> (7 * entry);
         const auto nibbles = magnitudes ^ b.lookup(kLowSignNibbles, signs) ^ b.lookup(kHighSignNibbles, signs >> 4);
         return b.map(kCodes, (nibbles >> (quad % 2 * 4)) & 0x0F0F0F0F);

@@ -12,7 +12,7 @@ namespace moeq::format {
 /// bits are the top of scales 4-7 and mins 4-7, whose low nibbles are in bytes 8-11 (scale low, min high).
 /// Nibbles come in runs of 32 bytes: an even group low, the next group high.
 struct ScaleMinQuant : IntegerFormat {
-    static constexpr int kBlockCols = 256;
+    static constexpr int kBlockCols = 256, kZero = kHasBias;
     static constexpr int kScale = 0, kMin = 1;
 
     static float reference_from_code(const uint8_t* block, int col, int code) {

@@ -57,16 +57,22 @@ struct Avx2 : Vectors<8>, PairwiseDot {
     }
     template <int Size>
     MOEQ_INLINE static U32 lookup(const uint32_t (&table)[Size], U32 index) {
-        const auto eight = [&](int first) {
+        const auto eight = [&](int first) MOEQ_INLINE_LAMBDA {
             return as<U32>(_mm256_permutevar8x32_epi32(load<Raw>(table + first), as<Raw>(index)));
         };
         if constexpr (Size == 8) {
             return eight(0);
-        } else if constexpr (Size == 16) {
-            return as<I32>(index << 28) < 0 ? eight(8) : eight(0);
         } else {
-            return as<U32>(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), as<Raw>(index & (Size - 1)), 4));
+            static_assert(Size == 16);
+            return as<U32>(_mm256_blendv_ps(as<F32>(eight(0)), as<F32>(eight(8)), as<F32>(index << 28)));
         }
+    }
+    /// Broadcasts and blends: gathers are slow on Zen and under the Downfall microcode.
+    MOEQ_INLINE static U32 lookup_byte(const uint32_t (&table)[256], const uint8_t* words, int byte) {
+        const auto entry = [&](int lane) MOEQ_INLINE_LAMBDA { return as<Raw>(splat(table[words[4 * lane + byte]])); };
+        const auto pair = [&](int lane) MOEQ_INLINE_LAMBDA { return _mm256_blend_epi32(entry(lane), entry(lane + 1), 0xAA); };
+        const auto four = [&](int lane) MOEQ_INLINE_LAMBDA { return _mm256_blend_epi32(pair(lane), pair(lane + 2), 0xCC); };
+        return as<U32>(_mm256_blend_epi32(four(0), four(4), 0xF0));
     }
 
     MOEQ_INLINE static U32 load_strided(const uint8_t* from, int64_t stride) {

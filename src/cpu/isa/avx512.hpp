@@ -10,7 +10,7 @@ namespace {
 /// AVX-512 F, BW, DQ and VL, as in Skylake.
 struct Avx512 : Vectors<16>, PairwiseDot {
     static constexpr const char* kName = "avx512";
-    static constexpr TileShape kInt8Tile{2, 4, 4}, kFloatTile{2, 8, 4};
+    static constexpr TileShape kInt8Tile{2, 6, 4}, kFloatTile{2, 8, 4};
 
     using Raw = __m512i;
     using Partial = Raw;
@@ -51,11 +51,26 @@ struct Avx512 : Vectors<16>, PairwiseDot {
     MOEQ_INLINE static U32 lookup(const uint32_t (&table)[Size], U32 index) {
         if constexpr (Size == 8) {
             return as<U32>(_mm512_permutexvar_epi32(as<Raw>(index), _mm512_broadcast_i32x8(load<__m256i>(table))));
-        } else if constexpr (Size == 16) {
-            return as<U32>(_mm512_permutexvar_epi32(as<Raw>(index), load<Raw>(table)));
         } else {
-            return as<U32>(_mm512_i32gather_epi32(as<Raw>(index & (Size - 1)), table, 4));
+            static_assert(Size == 16);
+            return as<U32>(_mm512_permutexvar_epi32(as<Raw>(index), load<Raw>(table)));
         }
+    }
+    /// Permutes of 32 entries and a tree of blends: a gather takes 40 cycles under the Downfall microcode.
+    MOEQ_INLINE static U32 lookup_byte(const uint32_t (&table)[256], const uint8_t* words, int byte) {
+        const auto index = as<Raw>(shift_right(load<U32>(words), 8 * byte));
+        Raw found[8];
+        MOEQ_UNROLL
+        for (int i = 0; i < 8; ++i) {
+            found[i] = _mm512_permutex2var_epi32(load<Raw>(table + 32 * i), index, load<Raw>(table + 32 * i + 16));
+        }
+        MOEQ_UNROLL
+        for (int half = 4; half > 0; half /= 2) {
+            const __mmask16 upper = _mm512_test_epi32_mask(index, _mm512_set1_epi32(32 * half));
+            MOEQ_UNROLL
+            for (int i = 0; i < half; ++i) found[i] = _mm512_mask_blend_epi32(upper, found[i], found[i + half]);
+        }
+        return as<U32>(found[0]);
     }
 
     MOEQ_INLINE static U32 load_strided(const uint8_t* from, int64_t stride) {

@@ -60,11 +60,15 @@ struct Portable : Vectors<4>, PairwiseDot {
         }
         return result;
     }
-    /// table[index % Size] for each lane.
+    /// table[index % Size] for each lane, from a table of 8 or 16.
     template <int Size>
     MOEQ_INLINE static U32 lookup(const uint32_t (&table)[Size], U32 index) {
         const U32 at = index & (Size - 1);
         return U32{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
+    }
+    /// For each lane, the entry that one byte of its word names.
+    MOEQ_INLINE static U32 lookup_byte(const uint32_t (&table)[256], const uint8_t* words, int byte) {
+        return U32{table[words[byte]], table[words[4 + byte]], table[words[8 + byte]], table[words[12 + byte]]};
     }
 
     /// 16 bytes for each 128 bits of the vector, `stride` apart.

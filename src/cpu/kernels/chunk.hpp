@@ -12,6 +12,11 @@ struct Chunk {
     int blocks;
     const float* scales;  ///< As in Panel.
     int scale_shift;
+
+    template <class W>
+    MOEQ_INLINE const uint8_t* block(int64_t index) const {
+        return data + index * W::kBlockBytes * kPanelRows;
+    }
 };
 
 /// Pulls a range of memory into the second-level cache, an equal share at each tick. Spreading the requests over the

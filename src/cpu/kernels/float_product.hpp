@@ -4,6 +4,7 @@
 
 #include "cpu/kernels/chunk.hpp"
 #include "cpu/kernels/lanes.hpp"
+#include "formats/block.hpp"
 
 namespace moeq::cpu {
 
@@ -25,7 +26,12 @@ struct PackedValues {
     MOEQ_INLINE static auto value(const Lanes<Isa>& b, int col) {
         if constexpr (F::kInteger) {
             const auto code = b.to_float(b.byte_of(F::codes(b, col / 4), col % 4));
-            return Isa::fma(code, F::scale(b, col / F::kGroupCols), bias_of<F>(b, col / F::kGroupCols));
+            const auto scale = F::scale(b, col / F::kGroupCols);
+            if constexpr (F::kZero == format::kHasBias) {
+                return Isa::fma(code, scale, F::bias(b, col / F::kGroupCols));
+            } else {
+                return Isa::fma(code, scale, scale * float{-F::kZero});
+            }
         } else {
             return F::value(b, col);
         }
@@ -42,6 +48,12 @@ struct FloatProduct {
 
     template <class F>
     using Packed = PackedValues<Isa, F>;
+
+    template <class W>
+    static constexpr int kTileTokens = kTile.tokens;
+    /// Integer codes are so dear to decode that expanding them costs little more.
+    template <class F>
+    static constexpr int kStreamTokens = F::kInteger ? 1 : kTile.stream_tokens;
 
     /// The columns that are unrolled together.
     template <class W>

@@ -44,20 +44,14 @@ struct Lanes {
     MOEQ_INLINE static U32 lookup(const uint32_t (&table)[Size], U32 index) {
         return Isa::lookup(table, index);
     }
+    /// The entry that one byte of a word names.
+    MOEQ_INLINE U32 lookup_byte(const uint32_t (&table)[256], int offset, int byte) const {
+        return Isa::lookup_byte(table, block + packed_offset(offset, 4, first_row), byte);
+    }
 
     MOEQ_INLINE static F32 to_float(auto integers) { return __builtin_convertvector(as<I32>(integers), F32); }
     MOEQ_INLINE static F32 as_float(auto pattern) { return as<F32>(pattern); }
     MOEQ_INLINE static F32 from_f16(I16 halves) { return Isa::from_f16(halves); }
 };
-
-/// An integer format's bias, whether it states one or a zero code.
-template <class F, class Isa>
-MOEQ_INLINE auto bias_of(const Lanes<Isa>& b, int group) {
-    if constexpr (requires { F::kZero; }) {
-        return F::scale(b, group) * static_cast<float>(-F::kZero);
-    } else {
-        return F::bias(b, group);
-    }
-}
 
 }  // namespace moeq::cpu

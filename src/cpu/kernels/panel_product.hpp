@@ -12,7 +12,8 @@
 
 namespace moeq::cpu {
 
-/// Adds a chunk's products to `Tokens` rows of `out`. Summing each chunk from zero keeps long rows accurate.
+/// Adds a chunk's products to `Tokens` rows of `out`, which the first chunk overwrites. Summing each chunk from zero
+/// keeps long rows accurate.
 template <class Isa, class Product, class W, int Tokens>
 [[gnu::noinline]] void add_tile(const Chunk& chunk, const void* const* tokens, TileRow* out,
                                 Prefetcher<Isa>& prefetcher) {
@@ -22,14 +23,15 @@ template <class Isa, class Product, class W, int Tokens>
     for (int row = 0; row < kPanelRows; row += Product::kVectors * Isa::kLanes) {
         F32 sums[Tokens][Product::kVectors] = {};
         Product::template multiply<W, Tokens>(chunk, row, tokens, ahead, sums);
-        MOEQ_UNROLL
-        for (int t = 0; t < Tokens; ++t) {
+        const auto for_each_sum = [&](auto visit) MOEQ_INLINE_LAMBDA {
             MOEQ_UNROLL
-            for (int v = 0; v < Product::kVectors; ++v) {
-                float* to = out[t].values + row + v * Isa::kLanes;
-                store(to, load<F32>(to) + sums[t][v]);
+            for (int t = 0; t < Tokens; ++t) {
+                MOEQ_UNROLL
+                for (int v = 0; v < Product::kVectors; ++v) visit(sums[t][v], out[t].values + row + v * Isa::kLanes);
             }
-        }
+        };
+        if (chunk.first_col != 0) for_each_sum([](F32& sum, float* at) MOEQ_INLINE_LAMBDA { sum += load<F32>(at); });
+        for_each_sum([](F32 sum, float* at) MOEQ_INLINE_LAMBDA { store(at, sum); });
     }
     prefetcher = ahead;
 }
@@ -49,7 +51,8 @@ struct PanelKernel {
     using Packed = typename Product::template Packed<F>;
     using Expanded = typename Packed::Expanded;
 
-    static constexpr int kStreamTokens = Product::kTile.stream_tokens;
+    static constexpr int kStreamTokens = Product::template kStreamTokens<F>;
+    static constexpr int kTileTokens = Product::template kTileTokens<Expanded>;
     static constexpr int kChunkCols = larger(Product::kChunkCols, F::kBlockCols);
     static constexpr int kChunkBlocks = kChunkCols / F::kBlockCols;
     static constexpr int kPackedBlockBytes = F::kBlockBytes * kPanelRows;
@@ -57,7 +60,7 @@ struct PanelKernel {
     /// How often the prefetcher ticks for a chunk of this many blocks.
     MOEQ_INLINE static int ticks(const PanelProduct& job, int blocks) {
         constexpr int kPasses = kPanelRows / (Product::kVectors * Isa::kLanes);
-        const int tiled = ceil_div(job.count, Product::kTile.tokens) *
+        const int tiled = ceil_div(job.count, kTileTokens) *
                           ceil_div(blocks * F::kBlockCols, Expanded::kBlockCols) *
                           Product::template kTicksPerBlock<Expanded>;
         const int streamed = ceil_div(job.count, kStreamTokens) * blocks * Product::template kTicksPerBlock<Packed>;
@@ -85,7 +88,6 @@ struct PanelKernel {
         alignas(64) uint8_t expanded[kChunkCols / Expanded::kBlockCols * Expanded::kBlockBytes * kPanelRows];
         const Panel& panel = job.panel;
         const auto blocks = static_cast<int>(ceil_div(panel.cols, F::kBlockCols));
-        __builtin_memset(job.out, 0, job.count * sizeof(TileRow));
         for (int first = 0; first < blocks; first += kChunkBlocks) {
             const int count = smaller(kChunkBlocks, blocks - first);
             Prefetcher<Isa> ahead = look_ahead(job, first, count, blocks);
@@ -98,7 +100,7 @@ struct PanelKernel {
             if (job.expand) {
                 chunk.blocks = expand(chunk, expanded);
                 chunk.data = expanded;
-                add_tiles<Isa, Product, Expanded, Product::kTile.tokens>(chunk, job.tokens, job.count, job.out, ahead);
+                add_tiles<Isa, Product, Expanded, kTileTokens>(chunk, job.tokens, job.count, job.out, ahead);
             } else {
                 add_tiles<Isa, Product, Packed, kStreamTokens>(chunk, job.tokens, job.count, job.out, ahead);
             }

@@ -98,17 +98,23 @@ struct TokenRows {
                 if (job.input_weights != nullptr) value *= job.input_weights[t];
                 return bias != nullptr ? value + load<F32>(bias + at) : value;
             };
-            Step values;
-            MOEQ_UNROLL
-            for (int v = 0; v < kVectors; ++v) {
-                const F32 up = projection(job.up, job.up_bias, v * kLanes);
+            __builtin_prefetch(job.out + t * job.out_stride, 1);
+            for (int at = 0; at < kPanelRows; at += kLanes) {
+                const F32 up = projection(job.up, job.up_bias, at);
                 const bool gated = job.gate != nullptr;
-                values[v] = M::activate(activation, gated ? projection(job.gate, job.gate_bias, v * kLanes) : up);
+                F32 value = M::activate(activation, gated ? projection(job.gate, job.gate_bias, at) : up);
                 if (gated) {
                     const F32 clamped = M::at_least(M::at_most(up, activation.up_limit), -activation.up_limit);
-                    values[v] *= clamped + activation.up_offset;
+                    value *= clamped + activation.up_offset;
                 }
+                store(job.up[t].values + at, value);
             }
+        }
+        // A loop of its own: each of the two is a long chain, and short bodies let the processor overlap tokens.
+        for (int t = 0; t < job.count; ++t) {
+            Step values;
+            MOEQ_UNROLL
+            for (int v = 0; v < kVectors; ++v) values[v] = load<F32>(job.up[t].values + v * kLanes);
             store_step<A>(values, job.out + t * job.out_stride);
         }
     }

@@ -1,0 +1,58 @@
+"""Programs that time a layer on request, so that several can take short turns on a noisy machine."""
+
+import json
+import os
+import shlex
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+UNAVAILABLE = 3  # peer_layer's exit status for a format or mode that the peer lacks
+SETTLE_SECONDS = 0.04  # OpenMP workers spin for a while after a turn
+
+
+class Timer:
+    """`moeq bench --paced` or `peer_layer`: a token count in, a line of JSON out."""
+
+    def __init__(self, name: str, command: list[str]) -> None:
+        self.name = name
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
+
+    def ask(self, tokens: int) -> dict[str, Any] | None:
+        """Time one turn. None if the peer lacks the format or mode."""
+        assert self._process.stdin is not None and self._process.stdout is not None
+        try:
+            self._process.stdin.write(b"%d\n" % tokens)
+        except BrokenPipeError:
+            pass  # its exit status says why
+        for line in iter(self._process.stdout.readline, b""):
+            if line.startswith(b"{"):
+                time.sleep(SETTLE_SECONDS)
+                answer: dict[str, Any] = json.loads(line)
+                return answer
+        if self._process.wait() == UNAVAILABLE:
+            return None
+        raise SystemExit(f"{self.name} ended with status {self._process.returncode}")
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+def compile_peer_layer(source: Path, build: Path, output: Path, *, ik: bool) -> None:
+    """Compile peer_layer.cpp against the headers under `source` and the shared libraries under `build`."""
+    libraries = sorted(build.resolve().rglob("libggml*.so"))
+    if not libraries:
+        raise SystemExit(f"no libggml*.so under {build}: build the peer with shared libraries first")
+    subprocess.run(
+        [
+            os.environ.get("CXX", "c++"),
+            *("-O2", "-std=c++20", "-o", output, Path(__file__).with_name("peer_layer.cpp")),
+            *(["-DPEER_IK"] if ik else []),
+            f"-I{source / 'ggml/include'}",
+            *libraries,
+            *{f"-Wl,-rpath,{library.parent}" for library in libraries},
+            *shlex.split(os.environ.get("LDFLAGS", "")),
+        ],
+        check=True,
+    )
