@@ -11,14 +11,15 @@ namespace moeq::cpu {
 /// A bank of weights with the kernels chosen for it.
 class Projection {
   public:
-    Projection(std::shared_ptr<const Bank> bank, const Path& path, Precision precision, Kernel family);
+    Projection(std::shared_ptr<const Bank> bank, const Path& path, const Options& options);
 
     const Bank& bank() const { return *bank_; }
     const Shape& shape() const { return bank_->shape; }
     Arithmetic arithmetic() const { return arithmetic_; }
 
     void multiply(const Panel& panel, const Panel& next, const void* const* tokens, int count, TileRow* out) const {
-        kernel_->multiply({panel, next, tokens, count, expands(count), out});
+        const bool expand = expands(count);
+        (by_rows_ && !expand ? kernel_->multiply_rows : kernel_->multiply)({panel, next, tokens, count, expand, out});
     }
     std::string explain(int64_t tokens) const;
 
@@ -32,6 +33,7 @@ class Projection {
     Arithmetic arithmetic_;
     const ProductKernel* kernel_;
     Kernel family_;
+    bool by_rows_;
 };
 
 }  // namespace moeq::cpu

@@ -93,8 +93,7 @@ cpu::Projection make_projection(const Operand& operand, const Options& options) 
     } else {
         bank = std::make_shared<const Bank>(Bank::view(std::get<Weights>(operand)));
     }
-    // Every CPU kernel is batch invariant, so that option changes nothing here.
-    return {bank, options.context.state().cpu.path, options.precision, options.kernel};
+    return {bank, options.context.state().cpu.path, options};
 }
 
 int64_t integer_at(const ConstMatrix& matrix, int64_t row, int64_t col) {

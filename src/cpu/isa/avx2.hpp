@@ -81,8 +81,7 @@ struct Avx2 : Vectors<8>, PairwiseDot {
     MOEQ_INLINE static U32 zip_low(U32 a, U32 b) { return as<U32>(_mm256_unpacklo_epi32(as<Raw>(a), as<Raw>(b))); }
     MOEQ_INLINE static U32 zip_high(U32 a, U32 b) { return as<U32>(_mm256_unpackhi_epi32(as<Raw>(a), as<Raw>(b))); }
 
-    template <class Merge>
-    MOEQ_INLINE static int32_t reduce(I32 v, Merge merge) {
+    MOEQ_INLINE static auto reduce(auto v, auto merge) {
         v = merge(v, __builtin_shufflevector(v, v, 4, 5, 6, 7, 0, 1, 2, 3));
         v = merge(v, __builtin_shufflevector(v, v, 2, 3, 0, 1, 6, 7, 4, 5));
         return merge(v, __builtin_shufflevector(v, v, 1, 0, 3, 2, 5, 4, 7, 6))[0];
@@ -90,8 +89,8 @@ struct Avx2 : Vectors<8>, PairwiseDot {
     MOEQ_INLINE static int32_t reduce_max(I32 v) {
         return reduce(v, [](I32 a, I32 b) { return a > b ? a : b; });
     }
-    MOEQ_INLINE static int32_t reduce_add(I32 v) {
-        return reduce(v, [](I32 a, I32 b) { return a + b; });
+    MOEQ_INLINE static auto reduce_add(auto v) {
+        return reduce(v, [](auto a, auto b) { return a + b; });
     }
 };
 

@@ -84,6 +84,7 @@ struct Avx512 : Vectors<16>, PairwiseDot {
 
     MOEQ_INLINE static int32_t reduce_max(I32 v) { return _mm512_reduce_max_epi32(as<Raw>(v)); }
     MOEQ_INLINE static int32_t reduce_add(I32 v) { return _mm512_reduce_add_epi32(as<Raw>(v)); }
+    MOEQ_INLINE static float reduce_add(F32 v) { return _mm512_reduce_add_ps(v); }
 };
 
 }  // namespace

@@ -78,7 +78,7 @@ struct Portable : Vectors<4>, PairwiseDot {
     MOEQ_INLINE static U32 zip_high(U32 a, U32 b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); }
 
     MOEQ_INLINE static int32_t reduce_max(I32 v) { return larger(larger(v[0], v[1]), larger(v[2], v[3])); }
-    MOEQ_INLINE static int32_t reduce_add(I32 v) { return v[0] + v[1] + v[2] + v[3]; }
+    MOEQ_INLINE static auto reduce_add(auto v) { return (v[0] + v[1]) + (v[2] + v[3]); }
 
     /// Makes the compiler forget what it knows about a value, at no cost.
     template <class Vector>

@@ -5,6 +5,10 @@
 
 namespace moeq::cpu {
 
+/// Float weights get shorter chunks, since they are larger.
+template <class F>
+inline constexpr int kChunkBlocks = (F::kInteger ? 256 : 128) / F::kBlockCols;
+
 /// The columns of a packed panel that are in the first-level cache together.
 struct Chunk {
     const uint8_t* data;
@@ -19,26 +23,32 @@ struct Chunk {
     }
 };
 
-/// Pulls a range of memory into the second-level cache, an equal share at each tick. Spreading the requests over the
-/// arithmetic keeps DRAM busy throughout; the hardware prefetcher alone stops at every page.
+/// Pulls a range of memory into cache, an equal share at each tick. Spreading the requests over the arithmetic keeps
+/// DRAM busy throughout; the hardware prefetcher alone stops at every page. The two halves of the range advance
+/// together, because two streams read faster than one.
 template <class Isa>
 class Prefetcher {
   public:
-    MOEQ_INLINE Prefetcher(const uint8_t* from, int64_t bytes, int ticks)
-        : at_(from), share_(ceil_div(static_cast<uint32_t>(bytes), ticks)) {}
+    Prefetcher() = default;
+    MOEQ_INLINE Prefetcher(const uint8_t* from, int64_t bytes, int64_t ticks)
+        : at_(from), half_(bytes / 2), share_(ceil_div(static_cast<uint32_t>(half_), ticks)) {}
 
+    /// Into the first-level cache, or no further than the second if the first is busy with other things.
+    template <int Level>
     MOEQ_INLINE void tick() {
-        uint32_t offset = 0;
+        int64_t offset = 0;
         do {
-            __builtin_prefetch(at_ + offset, 0, 2);
+            __builtin_prefetch(at_ + offset, 0, 4 - Level);
+            __builtin_prefetch(at_ + offset + half_, 0, 4 - Level);
             offset += 64;
         } while (offset < share_);
         at_ += share_;
     }
 
   private:
-    const uint8_t* at_;
-    uint32_t share_;
+    const uint8_t* at_ = nullptr;
+    int64_t half_ = 0;
+    int64_t share_ = 0;
 };
 
 }  // namespace moeq::cpu

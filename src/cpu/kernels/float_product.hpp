@@ -1,6 +1,7 @@
 #pragma once
 
 // Weights of any format, decoded exactly to f32, times f32 activations.
+// A block is cut into spans: the columns of a span are unrolled, and the spans are not.
 
 #include "cpu/kernels/chunk.hpp"
 #include "cpu/kernels/lanes.hpp"
@@ -10,25 +11,30 @@ namespace moeq::cpu {
 
 /// Columns of any format, expanded to f32.
 struct ExpandedValues {
-    static constexpr int kBlockCols = 16, kBlockBytes = 4 * kBlockCols;
+    static constexpr int kBlockCols = 16, kBlockBytes = 4 * kBlockCols, kSpanCols = kBlockCols;
     static constexpr bool kBlockScales = false;
+    static constexpr int kPrefetchLevel = 2;
 
-    MOEQ_INLINE static auto value(const auto& b, int col) { return b.as_float(b.word(4 * col)); }
+    MOEQ_INLINE static auto value(const auto& b, int /*span*/, int col) { return b.as_float(b.word(4 * col)); }
 };
 
 /// A packed format with the interface of ExpandedValues.
 template <class Isa, class F>
 struct PackedValues {
     static constexpr int kBlockCols = F::kBlockCols, kBlockBytes = F::kBlockBytes;
+    static constexpr int kSpanCols = smaller(kBlockCols, kStepCols);
     static constexpr bool kBlockScales = F::kBlockScales;
+    static constexpr int kPrefetchLevel = 1;
     using Expanded = ExpandedValues;
 
-    MOEQ_INLINE static auto value(const Lanes<Isa>& b, int col) {
+    MOEQ_INLINE static auto value(const Lanes<Isa>& b, int span, int col) {
         if constexpr (F::kInteger) {
-            const auto code = b.to_float(b.byte_of(F::codes(b, col / 4), col % 4));
-            const auto scale = F::scale(b, col / F::kGroupCols);
+            // Columns that share a quad or a group make the same calls, which the compiler merges.
+            const int group = span * (kSpanCols / F::kGroupCols) + col / F::kGroupCols;
+            const auto code = b.to_float(b.byte_of(F::codes(b, span * (kSpanCols / 4) + col / 4), col % 4));
+            const auto scale = F::scale(b, group);
             if constexpr (F::kZero == format::kHasBias) {
-                return Isa::fma(code, scale, F::bias(b, col / F::kGroupCols));
+                return Isa::fma(code, scale, F::bias(b, group));
             } else {
                 return Isa::fma(code, scale, scale * float{-F::kZero});
             }
@@ -44,7 +50,6 @@ struct FloatProduct {
 
     static constexpr TileShape kTile = Isa::kFloatTile;
     static constexpr int kVectors = kTile.vectors;
-    static constexpr int kChunkCols = 128;
 
     template <class F>
     using Packed = PackedValues<Isa, F>;
@@ -55,22 +60,21 @@ struct FloatProduct {
     template <class F>
     static constexpr int kStreamTokens = F::kInteger ? 1 : kTile.stream_tokens;
 
-    /// The columns that are unrolled together.
     template <class W>
-    static constexpr int kSpanCols = smaller(W::kBlockCols, kStepCols);
-    template <class W>
-    static constexpr int kTicksPerBlock = W::kBlockCols / kSpanCols<W>;
+    static constexpr int kTicksPerBlock = W::kBlockCols / W::kSpanCols;
 
-    /// Calls `visit(lanes, first column in the block, first column in the chunk)` for each span.
+    /// Calls `visit(decode, first column in the chunk)` for each span. `decode(row, col)` gives a vector of weights.
     template <class W>
-    MOEQ_INLINE static void for_each_span(const Chunk& chunk, int first_row, auto visit) {
-        Lanes<Isa> b{chunk.data, first_row};
-        const int cols = chunk.blocks * W::kBlockCols;
-        for (int at = 0; at < cols; at += W::kBlockCols, b.block += W::kBlockBytes * kPanelRows) {
-            if constexpr (W::kBlockScales) b.block_scale = chunk.scales[(chunk.first_col + at) >> chunk.scale_shift];
+    MOEQ_INLINE static void for_each_span(const Chunk& chunk, auto visit) {
+        for (int index = 0; index < chunk.blocks; ++index) {
+            const int64_t at = int64_t{index} * W::kBlockCols;
+            const float block_scale = W::kBlockScales ? chunk.scales[(chunk.first_col + at) >> chunk.scale_shift] : 1;
 #pragma GCC unroll 1
             for (int span = 0; span < kTicksPerBlock<W>; ++span) {
-                visit(b, span * kSpanCols<W>, at + span * kSpanCols<W>);
+                const auto decode = [&](int row, int col) MOEQ_INLINE_LAMBDA {
+                    return W::value(Lanes<Isa>{chunk.block<W>(index), row, block_scale}, span, col);
+                };
+                visit(decode, at + span * W::kSpanCols);
             }
         }
     }
@@ -82,18 +86,18 @@ struct FloatProduct {
         const float* x[Tokens];
         MOEQ_UNROLL
         for (int t = 0; t < Tokens; ++t) x[t] = static_cast<const float*>(tokens[t]) + chunk.first_col;
-        for_each_span<W>(chunk, first_row, [&](Lanes<Isa> b, int in_block, int64_t in_chunk) MOEQ_INLINE_LAMBDA {
-            ahead.tick();
+        for_each_span<W>(chunk, [&](auto decode, int64_t at) MOEQ_INLINE_LAMBDA {
+            ahead.template tick<W::kPrefetchLevel>();
             MOEQ_UNROLL
-            for (int col = 0; col < kSpanCols<W>; ++col) {
+            for (int col = 0; col < W::kSpanCols; ++col) {
+                F32 weights[kVectors];
                 MOEQ_UNROLL
-                for (int v = 0; v < kVectors; ++v) {
-                    b.first_row = first_row + v * Isa::kLanes;
-                    const F32 weight = W::value(b, in_block + col);
+                for (int v = 0; v < kVectors; ++v) weights[v] = decode(first_row + v * Isa::kLanes, col);
+                MOEQ_UNROLL
+                for (int t = 0; t < Tokens; ++t) {
+                    const F32 value = Isa::splat((x[t] + at)[col]);
                     MOEQ_UNROLL
-                    for (int t = 0; t < Tokens; ++t) {
-                        sums[t][v] = Isa::fma(weight, Isa::splat(x[t][in_chunk + col]), sums[t][v]);
-                    }
+                    for (int v = 0; v < kVectors; ++v) sums[t][v] = Isa::opaque(Isa::fma(weights[v], value, sums[t][v]));
                 }
             }
         });
@@ -102,15 +106,13 @@ struct FloatProduct {
     /// Returns the number of expanded blocks, the last of them filled up with zeros.
     template <class W>
     MOEQ_INLINE static int expand(const Chunk& chunk, uint8_t* __restrict out) {
-        for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
-            for_each_span<W>(chunk, row, [&](const Lanes<Isa>& b, int in_block, int in_chunk) MOEQ_INLINE_LAMBDA {
-                uint8_t* to = out + packed_offset(4 * in_chunk, 4, row);
+        for_each_span<W>(chunk, [&](auto decode, int64_t at) MOEQ_INLINE_LAMBDA {
+            for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
+                uint8_t* to = out + packed_offset(4 * static_cast<int>(at), 4, row);
                 MOEQ_UNROLL
-                for (int col = 0; col < kSpanCols<W>; ++col) {
-                    store(to + 4 * col * kPanelRows, W::value(b, in_block + col));
-                }
-            });
-        }
+                for (int col = 0; col < W::kSpanCols; ++col) store(to + 4 * col * kPanelRows, decode(row, col));
+            }
+        });
         const int cols = chunk.blocks * W::kBlockCols;
         const int padded = round_up(cols, ExpandedValues::kBlockCols);
         if (padded > cols) __builtin_memset(out + 4 * cols * kPanelRows, 0, 4 * (padded - cols) * kPanelRows);

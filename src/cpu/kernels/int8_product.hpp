@@ -22,6 +22,7 @@ template <int Digits, int Depth, int GroupCols, int Zero>
 struct ExpandedCodes {
     static constexpr int kDigits = Digits, kDepth = Depth, kGroupCols = GroupCols, kZero = Zero;
     static constexpr int kGroups = kStepCols / GroupCols;
+    static constexpr int kPrefetchLevel = 2;
     static constexpr int kScales = Digits * kStepCols, kBiases = kScales + 4 * kGroups;
     static constexpr int kBlockCols = kStepCols, kBlockBytes = kBiases + (Zero == kHasBias ? 4 * kGroups : 0);
 
@@ -37,6 +38,7 @@ struct PackedCodes {
     static constexpr int kDepth = smaller(Isa::depth(kDigits == 2 ? 15 : F::kMaxCode), F::kGroupCols / 4);
     static constexpr int kGroupCols = F::kGroupCols, kBlockCols = F::kBlockCols, kBlockBytes = F::kBlockBytes;
     static constexpr int kZero = F::kZero;
+    static constexpr int kPrefetchLevel = 1;
     using Expanded = ExpandedCodes<kDigits, kDepth, kGroupCols, kZero>;
 
     MOEQ_INLINE static auto digits(const Lanes<Isa>& b, int quad, int digit) {
@@ -54,7 +56,6 @@ struct Int8Product {
 
     static constexpr TileShape kTile = Isa::kInt8Tile;
     static constexpr int kVectors = kTile.vectors;
-    static constexpr int kChunkCols = 256;
 
     template <class F>
     using Packed = PackedCodes<Isa, F>;
@@ -136,7 +137,7 @@ struct Int8Product {
             for (int v = 0; v < kVectors; ++v) b[v] = {chunk.block<W>(index), first_row + v * Isa::kLanes};
             MOEQ_UNROLL
             for (int group = 0; group < W::kBlockCols / W::kGroupCols; ++group) {
-                if (group % kStepGroups == 0) ahead.tick();
+                if (group % kStepGroups == 0) ahead.template tick<W::kPrefetchLevel>();
                 add_group<W>(b, group, x, sums);
                 MOEQ_UNROLL
                 for (int t = 0; t < Tokens; ++t) x[t] += (group + 1) % kStepGroups == 0 ? 1 : 0;

@@ -6,6 +6,7 @@
 #include "cpu/kernels/float_product.hpp"
 #include "cpu/kernels/int8_product.hpp"
 #include "cpu/kernels/panel_product.hpp"
+#include "cpu/kernels/row_product.hpp"
 #include "cpu/kernels/token_rows.hpp"
 #include "formats/list.hpp"
 
@@ -14,7 +15,7 @@ namespace moeq::cpu {
 template <class Isa, class Product, class F>
 constexpr ProductKernel product_kernel() {
     using Kernel = PanelKernel<Isa, Product, F>;
-    return {Kernel::multiply, Kernel::kStreamTokens};
+    return {Kernel::multiply, nullptr, Kernel::kStreamTokens};
 }
 
 template <class Isa, class F>
@@ -22,6 +23,7 @@ constexpr FormatKernels format_kernels() {
     FormatKernels kernels{pack_panel<Isa, F>, {}};
     if constexpr (F::kInteger) kernels.products[kInt8] = product_kernel<Isa, Int8Product<Isa>, F>();
     kernels.products[kFloat] = product_kernel<Isa, FloatProduct<Isa>, F>();
+    if constexpr (!F::kInteger) kernels.products[kFloat].multiply_rows = RowKernel<Isa, F>::multiply;
     return kernels;
 }
 

@@ -10,6 +10,13 @@
 namespace moeq::cpu {
 
 inline constexpr int kWindowBytes = 16;
+inline constexpr int kCopyTicks = 4;
+
+/// How often the prefetcher ticks while this many blocks are packed.
+template <class F>
+MOEQ_INLINE int64_t pack_ticks(int64_t blocks) {
+    return ceil_div(blocks, kChunkBlocks<F>) * kCopyTicks + blocks;
+}
 
 /// Loads a window of each lane's row: words[w] gets word w of every row.
 template <class Isa>
@@ -54,25 +61,40 @@ MOEQ_INLINE void pack_fields(const uint8_t* block, int64_t stride, int row, uint
     }
 }
 
-/// Packs `blocks` blocks of a source panel, with a tick for each.
+/// Packs up to a chunk of a source panel.
+///
+/// The rows are copied side by side first. Source rows are often a multiple of 4 KiB apart, so that all would fall in
+/// one cache set; and the copy is where missing rows and columns become zeros.
 template <class Isa, class F>
 [[gnu::noinline]] void pack_blocks(const Panel& source, int64_t first, int blocks, uint8_t* out,
                                    Prefetcher<Isa>& prefetcher) {
+    constexpr int kVectorBytes = sizeof(typename Isa::U32);
+    constexpr int kStride = round_up(kChunkBlocks<F> * F::kBlockBytes, kVectorBytes);
+    alignas(64) uint8_t rows[kPanelRows][kStride];
     Prefetcher<Isa> ahead = prefetcher;
-    for (int64_t index = first; index < first + blocks; ++index, out += F::kBlockBytes * kPanelRows) {
-        ahead.tick();
-        const uint8_t* block = source.data + index * F::kBlockBytes;
-        int64_t stride = source.row_bytes;
-        const int64_t present = smaller<int64_t>(F::kBlockBytes, stride - index * F::kBlockBytes);
-        uint8_t padded[kPanelRows][F::kBlockBytes];
-        if (source.rows < kPanelRows || present < F::kBlockBytes) [[unlikely]] {
-            __builtin_memset(padded, 0, sizeof padded);
-            for (int r = 0; r < source.rows; ++r) __builtin_memcpy(padded[r], block + r * stride, present);
-            block = padded[0];
-            stride = F::kBlockBytes;
+
+    const int64_t offset = first * F::kBlockBytes;
+    const uint8_t* from = source.data + offset;
+    const int64_t stride = source.row_bytes;
+    // Whole vectors may run into the next row, but not past the last, and not where zeros are due.
+    const bool whole_blocks = offset + blocks * F::kBlockBytes <= stride;
+    const int64_t readable = source.rows * stride - offset - kStride;
+    for (int r = 0; r < kPanelRows; ++r) {
+        if (r % (kPanelRows / kCopyTicks) == 0) ahead.template tick<2>();
+        if (whole_blocks && r * stride <= readable) [[likely]] {
+            MOEQ_UNROLL
+            for (int at = 0; at < kStride; at += kVectorBytes) {
+                store(rows[r] + at, load<typename Isa::U32>(from + r * stride + at));
+            }
+        } else {
+            __builtin_memset(rows[r], 0, kStride);
+            if (r < source.rows) __builtin_memcpy(rows[r], from + r * stride, smaller<int64_t>(kStride, stride - offset));
         }
+    }
+    for (int index = 0; index < blocks; ++index, out += F::kBlockBytes * kPanelRows) {
+        ahead.template tick<2>();
         for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
-            pack_fields<Isa, F>(block + row * stride, stride, row, out);
+            pack_fields<Isa, F>(rows[row] + index * F::kBlockBytes, kStride, row, out);
         }
     }
     prefetcher = ahead;
@@ -80,10 +102,13 @@ template <class Isa, class F>
 
 template <class Isa, class F>
 void pack_panel(const Panel& source, uint8_t* out) {
+    constexpr int kMost = kChunkBlocks<F>;
     const auto blocks = static_cast<int>(ceil_div(source.cols, F::kBlockCols));
     const int64_t bytes = source.row_bytes * source.rows;
-    Prefetcher<Isa> next_panel(source.data + bytes, bytes, blocks);
-    pack_blocks<Isa, F>(source, 0, blocks, out, next_panel);
+    Prefetcher<Isa> next_panel(source.data + bytes, bytes, pack_ticks<F>(blocks));
+    for (int first = 0; first < blocks; first += kMost, out += kMost * F::kBlockBytes * kPanelRows) {
+        pack_blocks<Isa, F>(source, first, smaller(kMost, blocks - first), out, next_panel);
+    }
 }
 
 }  // namespace moeq::cpu

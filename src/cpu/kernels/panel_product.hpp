@@ -53,33 +53,33 @@ struct PanelKernel {
 
     static constexpr int kStreamTokens = Product::template kStreamTokens<F>;
     static constexpr int kTileTokens = Product::template kTileTokens<Expanded>;
-    static constexpr int kChunkCols = larger(Product::kChunkCols, F::kBlockCols);
-    static constexpr int kChunkBlocks = kChunkCols / F::kBlockCols;
+    static constexpr int kChunkBlocks = cpu::kChunkBlocks<F>;
+    static constexpr int kChunkCols = kChunkBlocks * F::kBlockCols;
     static constexpr int kPackedBlockBytes = F::kBlockBytes * kPanelRows;
 
-    /// How often the prefetcher ticks for a chunk of this many blocks.
-    MOEQ_INLINE static int ticks(const PanelProduct& job, int blocks) {
+    /// A packed panel is prefetched a window ahead: enough chunks that the window's halves are on different pages.
+    static constexpr int kWindowBlocks = kChunkBlocks * ceil_div(8192, kChunkBlocks * kPackedBlockBytes);
+
+    /// How often the prefetcher ticks while this many blocks are multiplied.
+    MOEQ_INLINE static int64_t ticks(const PanelProduct& job, int64_t blocks) {
         constexpr int kPasses = kPanelRows / (Product::kVectors * Isa::kLanes);
-        const int tiled = ceil_div(job.count, kTileTokens) *
-                          ceil_div(blocks * F::kBlockCols, Expanded::kBlockCols) *
-                          Product::template kTicksPerBlock<Expanded>;
-        const int streamed = ceil_div(job.count, kStreamTokens) * blocks * Product::template kTicksPerBlock<Packed>;
-        return kPasses * (job.expand ? tiled : streamed) + (job.panel.packed ? 0 : blocks);
+        const int64_t tiled = ceil_div(blocks * F::kBlockCols, Expanded::kBlockCols) *
+                              Product::template kTicksPerBlock<Expanded> * ceil_div(job.count, kTileTokens);
+        const int64_t streamed = blocks * Product::template kTicksPerBlock<Packed> * ceil_div(job.count, kStreamTokens);
+        return kPasses * (job.expand ? tiled : streamed) + (job.panel.packed ? 0 : pack_ticks<F>(blocks));
     }
 
-    /// A packed panel is read in order, so the next chunk is what comes next. A source panel is read across its rows,
-    /// so all of it must have arrived before its first chunk: each chunk fetches a share of the next panel.
-    MOEQ_INLINE static Prefetcher<Isa> look_ahead(const PanelProduct& job, int first, int count, int blocks) {
-        if (!job.panel.packed) {
-            const int64_t share = ceil_div(job.next.row_bytes * job.next.rows, blocks);
-            return {job.next.data + first * share, count * share, ticks(job, count)};
-        }
-        const int rest = blocks - first - count;
-        const uint8_t* from = rest > 0 ? job.panel.data + int64_t{first + count} * kPackedBlockBytes : job.next.data;
-        return {from, (rest > 0 ? smaller(rest, kChunkBlocks) : kChunkBlocks) * kPackedBlockBytes, ticks(job, count)};
+    /// What to fetch during the window that starts at block `first`.
+    MOEQ_INLINE static Prefetcher<Isa> next_window(const PanelProduct& job, int first, int blocks) {
+        const int end = smaller(first + kWindowBlocks, blocks);
+        const uint8_t* from = end < blocks ? job.panel.data + int64_t{end} * kPackedBlockBytes : job.next.data;
+        const int wanted = smaller(kWindowBlocks, end < blocks ? blocks - end : blocks);
+        return {from, wanted * kPackedBlockBytes, ticks(job, end - first)};
     }
 
-    [[gnu::noinline]] static int expand(const Chunk& chunk, uint8_t* __restrict out) {
+    /// Both pointers are restricted, or every store would make the compiler decode the block's scales again.
+    [[gnu::noinline]] static int expand(Chunk chunk, const uint8_t* __restrict data, uint8_t* __restrict out) {
+        chunk.data = data;
         return Product::template expand<Packed>(chunk, out);
     }
 
@@ -88,17 +88,20 @@ struct PanelKernel {
         alignas(64) uint8_t expanded[kChunkCols / Expanded::kBlockCols * Expanded::kBlockBytes * kPanelRows];
         const Panel& panel = job.panel;
         const auto blocks = static_cast<int>(ceil_div(panel.cols, F::kBlockCols));
+        // A source panel is read across its rows, so all of it must have arrived before its first chunk.
+        Prefetcher<Isa> ahead;
+        if (!panel.packed) ahead = {job.next.data, job.next.row_bytes * job.next.rows, ticks(job, blocks)};
         for (int first = 0; first < blocks; first += kChunkBlocks) {
             const int count = smaller(kChunkBlocks, blocks - first);
-            Prefetcher<Isa> ahead = look_ahead(job, first, count, blocks);
             Chunk chunk{packed, int64_t{first} * F::kBlockCols, count, panel.scales, panel.scale_shift};
             if (panel.packed) {
+                if (first % kWindowBlocks == 0) ahead = next_window(job, first, blocks);
                 chunk.data = panel.data + int64_t{first} * kPackedBlockBytes;
             } else {
                 pack_blocks<Isa, F>(panel, first, count, packed, ahead);
             }
             if (job.expand) {
-                chunk.blocks = expand(chunk, expanded);
+                chunk.blocks = expand(chunk, chunk.data, expanded);
                 chunk.data = expanded;
                 add_tiles<Isa, Product, Expanded, kTileTokens>(chunk, job.tokens, job.count, job.out, ahead);
             } else {

@@ -1,0 +1,107 @@
+#pragma once
+
+// Float weights that are not repacked, times a few tokens: dot products along the rows.
+//
+// Transposing such weights on the fly costs more than reading them. This kernel adds in another order than the panel
+// kernels, so it is the one that `batch_invariant` rules out.
+
+#include <utility>
+
+#include "cpu/kernels/lanes.hpp"
+
+namespace moeq::cpu {
+
+template <class Isa, class F>
+struct RowKernel {
+    using F32 = typename Isa::F32;
+
+    static constexpr int kLanes = Isa::kLanes;
+    static constexpr int kStreamTokens = Isa::kFloatTile.stream_tokens;
+    /// Rows that advance together, each through its own part of the panel.
+    static constexpr int kStreams = 4, kStreamRows = kPanelRows / kStreams;
+    /// A load puts one unit in each lane, as in a packed block, but here the lanes are consecutive units of a row.
+    static constexpr int kUnitBytes = F::kFields[0].unit_bytes, kLoadBytes = kUnitBytes * kLanes;
+    static constexpr int kUnitCols = F::kBlockCols * kUnitBytes / F::kBlockBytes, kLoadCols = kUnitCols * kLanes;
+    static_assert(kUnitCols <= 2 && kStepCols % kLoadCols == 0);
+
+    /// The activations for column `Col` of each lane's unit.
+    template <int Col, int... Lane>
+    MOEQ_INLINE static F32 activations(const float* x, std::integer_sequence<int, Lane...> /*lanes*/) {
+        if constexpr (kUnitCols == 1) return load<F32>(x);
+        return __builtin_shufflevector(load<F32>(x), load<F32>(x + kLanes), 2 * Lane + Col...);
+    }
+
+    template <int Tokens>
+    MOEQ_INLINE static void add_load(const Panel& panel, const uint8_t* const (&rows)[kStreams], int64_t offset,
+                                     const void* const* tokens, int64_t col, F32 (&sums)[Tokens][kStreams]) {
+        constexpr std::make_integer_sequence<int, kLanes> kEachLane;
+        const float block_scale = F::kBlockScales ? panel.scales[col >> panel.scale_shift] : 1;
+        MOEQ_UNROLL
+        for (int in_unit = 0; in_unit < kUnitCols; ++in_unit) {
+            MOEQ_UNROLL
+            for (int t = 0; t < Tokens; ++t) {
+                const float* from = static_cast<const float*>(tokens[t]) + col;
+                const F32 x = in_unit == 0 ? activations<0>(from, kEachLane) : activations<1>(from, kEachLane);
+                MOEQ_UNROLL
+                for (int s = 0; s < kStreams; ++s) {
+                    const F32 weights = F::value(Lanes<Isa>{rows[s] + offset, 0, block_scale}, in_unit);
+                    sums[t][s] = Isa::fma(weights, x, sums[t][s]);
+                }
+            }
+        }
+    }
+
+    /// Row `first` of each stream. Rows past the panel's last repeat it.
+    MOEQ_INLINE static void locate(const Panel& panel, int first, const uint8_t* (&rows)[kStreams]) {
+        MOEQ_UNROLL
+        for (int s = 0; s < kStreams; ++s) {
+            rows[s] = panel.data + smaller(first + s * kStreamRows, panel.rows - 1) * panel.row_bytes;
+        }
+    }
+
+    template <int Tokens>
+    [[gnu::noinline]] static void multiply_rows(const PanelProduct& job, int first, const void* const* tokens,
+                                                TileRow* out) {
+        const Panel& panel = job.panel;
+        const uint8_t* rows[kStreams];
+        const uint8_t* next[kStreams];
+        locate(panel, first, rows);
+        locate(first + 1 < kStreamRows ? panel : job.next, (first + 1) % kStreamRows, next);
+
+        F32 sums[Tokens][kStreams] = {};
+        int64_t offset = 0;
+        int64_t col = 0;
+        for (; col + kLoadCols <= panel.cols; col += kLoadCols, offset += kLoadBytes) {
+            MOEQ_UNROLL
+            for (const uint8_t* row : next) __builtin_prefetch(row + offset);
+            add_load(panel, rows, offset, tokens, col, sums);
+        }
+        if (col < panel.cols) {
+            uint8_t padded[kStreams][kLoadBytes] = {};
+            MOEQ_UNROLL
+            for (int s = 0; s < kStreams; ++s) {
+                rows[s] = static_cast<uint8_t*>(__builtin_memcpy(padded[s], rows[s] + offset, panel.row_bytes - offset));
+            }
+            add_load(panel, rows, 0, tokens, col, sums);
+        }
+        MOEQ_UNROLL
+        for (int i = 0; i < Tokens * kStreams; ++i) {
+            const int row = first + i % kStreams * kStreamRows;
+            out[i / kStreams].values[row] = row < panel.rows ? Isa::reduce_add(sums[i / kStreams][i % kStreams]) : 0;
+        }
+    }
+
+    template <int Tokens = kStreamTokens>
+    MOEQ_INLINE static void cover_tokens(const PanelProduct& job, int first_row, int done = 0) {
+        for (; done + Tokens <= job.count; done += Tokens) {
+            multiply_rows<Tokens>(job, first_row, job.tokens + done, job.out + done);
+        }
+        if constexpr (Tokens > 1) cover_tokens<Tokens - 1>(job, first_row, done);
+    }
+
+    static void multiply(const PanelProduct& job) {
+        for (int first = 0; first < kStreamRows; ++first) cover_tokens(job, first);
+    }
+};
+
+}  // namespace moeq::cpu
