@@ -246,8 +246,9 @@ int main(int argc, char** argv) {
     ggml_backend_t backend = ggml_backend_cpu_init();
     ggml_backend_cpu_set_n_threads(backend, integer(6));
     new_context();  // fills ggml's type tables
-    const Setup setup{find_type(argv[1]), integer(2), integer(3), integer(4), integer(5),
-                      std::strcmp(argv[7], "repack") == 0, std::stod(argv[8]), std::stod(argv[9])};
+    const Setup setup{find_type(argv[1]), integer(2),        integer(3),
+                      integer(4),         integer(5),        std::strcmp(argv[7], "repack") == 0,
+                      std::stod(argv[8]), std::stod(argv[9])};
 
     // Dense matrices take turns, a gibibyte of them, so that each comes from DRAM.
     const size_t matrix_bytes = ggml_row_size(setup.type, setup.hidden) * setup.intermediate;

@@ -165,12 +165,13 @@ Report bench(const BenchArguments& arguments) {
                        {"scratch_bytes", context.scratch_bytes()},
                        {"ceilings", limits},
                        {"results", results}};
-    return {json, fmt::format("{}\n{}, {} threads, {}\nCeilings: read {:.1f} GB/s, int8 {:.0f} GOP/s, f32 {:.0f} GFLOP/s"
-                              "\n\n{}\nTimes are milliseconds for one layer; tokens/s is through {} of them.\n",
-                              workload->description, context.isa(), context.threads(),
-                              options.repack ? fmt::format("packed at {:.1f} GB/s", pack_gbps) : "not repacked",
-                              ceilings.read_gbps, ceilings.int8_gops, ceilings.f32_gflops, tabulate(results),
-                              workload->model_layers)};
+    return {json,
+            fmt::format("{}\n{}, {} threads, {}\nCeilings: read {:.1f} GB/s, int8 {:.0f} GOP/s, f32 {:.0f} GFLOP/s"
+                        "\n\n{}\nTimes are milliseconds for one layer; tokens/s is through {} of them.\n",
+                        workload->description, context.isa(), context.threads(),
+                        options.repack ? fmt::format("packed at {:.1f} GB/s", pack_gbps) : "not repacked",
+                        ceilings.read_gbps, ceilings.int8_gops, ceilings.f32_gflops, tabulate(results),
+                        workload->model_layers)};
 }
 
 }  // namespace moeq::cli

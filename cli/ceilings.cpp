@@ -30,7 +30,8 @@ CeilingMeter::CeilingMeter(const Context& context)
     : context_(context),
       share_(round_up(std::max<size_t>((512 << 20) / context.threads(), 16 << 20), 4096)),
       buffer_(share_ * context.threads(), "measuring the read rate") {
-    context.state().cpu.run(context.threads(), [&](int worker) { std::memset(buffer_.data() + worker * share_, 1, share_); });
+    context.state().cpu.run(context.threads(),
+                            [&](int worker) { std::memset(buffer_.data() + worker * share_, 1, share_); });
 }
 
 Ceilings CeilingMeter::measure(int trials) const {

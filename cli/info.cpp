@@ -9,7 +9,7 @@ namespace moeq::cli {
 Report info() {
     const Context context;
     const std::string cpu = cpu_name();
-    Json json = {{"version", version()}, {"cpu", cpu},     {"threads", context.threads()},     {"isa", context.isa()},
+    Json json = {{"version", version()}, {"cpu", cpu},         {"threads", context.threads()}, {"isa", context.isa()},
                  {"isas", isas()},       {"devices", {"cpu"}}, {"formats", Json::array()}};
     std::vector<std::vector<std::string>> table = {{"format", "block", "bits/weight"}};
     for (const Format format : formats()) {
@@ -20,9 +20,9 @@ Report info() {
                                    {"bits_per_weight", bits}});
         table.push_back({format.name(), std::to_string(format.block_cols()), fmt::format("{:.2f}", bits)});
     }
-    return {json, fmt::format("moeq {}\ncpu      {}\nthreads  {}\npaths    {} (using {})\ndevices  cpu\n\n{}",
-                              version(), cpu, context.threads(), fmt::join(isas(), ", "), context.isa(),
-                              format_table(table))};
+    return {json,
+            fmt::format("moeq {}\ncpu      {}\nthreads  {}\npaths    {} (using {})\ndevices  cpu\n\n{}", version(), cpu,
+                        context.threads(), fmt::join(isas(), ", "), context.isa(), format_table(table))};
 }
 
 }  // namespace moeq::cli

@@ -36,7 +36,9 @@ void add_verify(CLI::App& command, VerifyArguments& arguments) {
     auto* file = command.add_option("file", arguments.file, "A GGUF file (default: a built-in layer in every format)");
     command.add_option("--layer", arguments.layers, "Only these layers")->delimiter(',')->needs(file);
     command.add_option("--format", arguments.formats, "Only these formats")->delimiter(',')->excludes(file);
-    command.add_option("--tokens", arguments.tokens, "Tokens")->check(CLI::Range(1, kMostTokens))->capture_default_str();
+    command.add_option("--tokens", arguments.tokens, "Tokens")
+        ->check(CLI::Range(1, kMostTokens))
+        ->capture_default_str();
     add_operator_flags(command, arguments.flags);
 }
 
@@ -95,7 +97,9 @@ int execute(int argc, char** argv) {
         fmt::print(stderr, "{}", app.help());
         return kError;
     }
-    fmt::print("{}", json && !report.json.is_null() ? report.json.dump(2, ' ', true, Json::error_handler_t::replace) + "\n" : report.text);
+    fmt::print("{}", json && !report.json.is_null()
+                         ? report.json.dump(2, ' ', true, Json::error_handler_t::replace) + "\n"
+                         : report.text);
     if (std::fflush(stdout) != 0) fail(Status::io, "cannot write to standard output");
     return report.passed ? 0 : kCheckFailed;
 }

@@ -134,7 +134,8 @@ void write_npy(const fs::path& path, const Array& array) {
     if (error) {
         std::error_code ignored;
         if (!in_place) fs::remove(written, ignored);
-        throw Error(Status::io, concat("cannot write ", printable(path.native()), ": ", error.message()), error.value());
+        throw Error(Status::io, concat("cannot write ", printable(path.native()), ": ", error.message()),
+                    error.value());
     }
 }
 

@@ -148,8 +148,8 @@ class ModelLayers : public Workload {
             layers_.emplace_back(timed_build(*this, weights.packed_bytes(), options, build), cost);
         }
         timed_layers = std::ssize(layers_);
-        description = fmt::format("{}: {} of its {} MoE layers in turn", model.architecture(), timed_layers,
-                                  model_layers);
+        description =
+            fmt::format("{}: {} of its {} MoE layers in turn", model.architecture(), timed_layers, model_layers);
         kernels = layers_[0].first.explain(1);
         inputs = outputs = layers_[0].first.experts().hidden_size();
     }

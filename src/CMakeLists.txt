@@ -57,6 +57,9 @@ set(objects $<TARGET_OBJECTS:moeq_paths> $<TARGET_OBJECTS:moeq_objects>)
 # What is installed.
 add_library(moeq SHARED ${objects})
 add_library(moeq::moeq ALIAS moeq)
+if(SKBUILD)
+    set_target_properties(moeq PROPERTIES EXCLUDE_FROM_ALL ON)
+endif()
 set_target_properties(moeq PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 target_include_directories(moeq PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                        $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

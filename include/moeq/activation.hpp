@@ -30,6 +30,7 @@ struct MOEQ_API Activation {
     float output_limit = kNoLimit;
     float up_offset = 0;
 
+    static Kind parse_kind(std::string_view name);
     /// A kind's name, or "swiglu_oai" for the activation of gpt-oss.
     static Activation named(std::string_view name);
 };

@@ -39,7 +39,7 @@ class MOEQ_API Layer {
     void operator()(ConstMatrix x, Matrix y, const CallOptions& call = {}) const;
     /// token_ids: [tokens, 1]. Only layers that route by token id read them.
     void operator()(ConstMatrix x, ConstMatrix token_ids, Matrix y, const CallOptions& call = {}) const;
-    /// The routing alone. ids (i32 or i64) and weights (f32): [tokens, top_k].
+    /// The routing alone. ids and weights: [tokens, top_k].
     void route(ConstMatrix x, Matrix ids, Matrix weights, const CallOptions& call = {}) const;
 
     const Router& router() const;

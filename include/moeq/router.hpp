@@ -40,7 +40,7 @@ class MOEQ_API Router {
   public:
     explicit Router(RouterConfig config, const Options& options = {});
 
-    /// logits: [tokens, experts]. ids (i32 or i64) and weights (f32): [tokens, top_k].
+    /// logits: [tokens, experts]. ids and weights: [tokens, top_k].
     void operator()(ConstMatrix logits, Matrix ids, Matrix weights, const CallOptions& call = {}) const;
     const RouterConfig& config() const;
 

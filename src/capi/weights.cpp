@@ -1,0 +1,67 @@
+#include "capi/bridge.hpp"
+
+using namespace moeq;
+using namespace moeq::capi;
+
+namespace {
+
+template <class Kind>
+const Kind& as_kind(const moeq_weights* weights, const char* complaint) {
+    const Kind* kind = std::get_if<Kind>(&non_null(weights, "weights").value);
+    if (kind == nullptr) fail(Status::invalid_argument, complaint);
+    return *kind;
+}
+
+std::span<const std::byte> to_bytes(const void* data, size_t bytes, const char* name) {
+    return to_span(static_cast<const std::byte*>(data), bytes, name);
+}
+
+}  // namespace
+
+moeq_status moeq_weights_create(const moeq_weights_desc* desc, moeq_weights** out) {
+    return create(out, [&] {
+        const auto d = widen<moeq_weights_desc>(&non_null(desc, "desc"), MOEQ_WEIGHTS_DESC_INIT, "desc");
+        Weights weights{.format = d.format,
+                        .shape = {d.shape.experts, d.shape.rows, d.shape.cols},
+                        .expert_stride = d.expert_stride,
+                        .scales = to_span(d.scales, d.scale_count, "scales"),
+                        .block = {d.block_rows, d.block_cols},
+                        .zero_points = to_bytes(d.zero_points, d.zero_point_bytes, "zero_points"),
+                        .group_index = to_span(d.group_index, d.group_index_count, "group_index")};
+        if (d.data != nullptr || d.expert_data == nullptr) weights.data = to_bytes(d.data, d.data_bytes, "data");
+        for (int64_t e = 0; d.expert_data != nullptr && e < d.shape.experts; ++e) {
+            weights.expert_data.push_back(to_bytes(d.expert_data[e], d.data_bytes, "an entry of expert_data"));
+        }
+        weights.validate();
+        return weights;
+    });
+}
+
+moeq_status moeq_weights_pack(const moeq_weights* weights, const moeq_context* context, moeq_weights** out) {
+    return create(out, [&] { return as_kind<Weights>(weights, "weights are packed already").pack(to_cpp(context)); });
+}
+
+void moeq_weights_free(moeq_weights* weights) { delete weights; }
+
+const char* moeq_weights_format(const moeq_weights* weights) {
+    return guard_value<const char*>(nullptr, [&] {
+        const auto* view = std::get_if<Weights>(&non_null(weights, "weights").value);
+        return (view != nullptr ? view->format : std::get<PackedWeights>(weights->value).format()).name();
+    });
+}
+
+moeq_shape moeq_weights_shape(const moeq_weights* weights) {
+    const Shape shape = guard_value(Shape{0, 0, 0}, [&] { return shape_of(non_null(weights, "weights")); });
+    return {shape.experts, shape.rows, shape.cols};
+}
+
+moeq_status moeq_weights_dequantize(const moeq_weights* weights, float* out, size_t count) {
+    return guard([&] { as_kind<Weights>(weights, "weights are packed").dequantize(to_span(out, count, "out")); });
+}
+
+moeq_status moeq_weights_unpack(const moeq_weights* weights, int64_t expert, void* out, size_t bytes) {
+    return guard([&] {
+        as_kind<PackedWeights>(weights, "weights are not packed")
+            .unpack(expert, to_span(static_cast<std::byte*>(out), bytes, "out"));
+    });
+}

@@ -20,7 +20,7 @@ MappedFile::MappedFile(const std::filesystem::path& path) : path_(path) {
     if (descriptor < 0) fail_to("open", errno);
     const std::unique_ptr<int, void (*)(const int*)> closer(&descriptor, [](const int* open) { close(*open); });
 
-    struct stat status {};
+    struct stat status{};
     if (fstat(descriptor, &status) != 0) fail_to("read", errno);
     if (!S_ISREG(status.st_mode)) reject(S_ISDIR(status.st_mode) ? "is a folder, not a file" : "is not a regular file");
     if (status.st_size == 0) reject("is empty");

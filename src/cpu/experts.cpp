@@ -206,8 +206,8 @@ int64_t ExpertLayer::scratch_per_token(int64_t slots_per_token) const {
     return inputs_of(*this, token, slots_per_token).bytes_per_token() + slots_per_token * intermediate_stride(*this);
 }
 
-void ExpertLayer::run(Device& device, ConstMatrix x, const Assignment& assignment, const float* weight_of_row,
-                      Matrix y, Stopwatch& watch) const {
+void ExpertLayer::run(Device& device, ConstMatrix x, const Assignment& assignment, const float* weight_of_row, Matrix y,
+                      Stopwatch& watch) const {
     ExpertsRegion(*this, device, x, assignment, weight_of_row, y).run(watch);
 }
 

@@ -78,9 +78,9 @@ struct Combine {
 };
 
 struct ProductKernel {
-    void (*multiply)(const PanelProduct&);  ///< Null if the format has none in this arithmetic.
+    void (*multiply)(const PanelProduct&);       ///< Null if the format has none in this arithmetic.
     void (*multiply_rows)(const PanelProduct&);  ///< If set, streams a source panel faster, with other rounding.
-    int stream_tokens;                      ///< The most tokens for which streaming beats expanding.
+    int stream_tokens;                           ///< The most tokens for which streaming beats expanding.
 };
 
 struct FormatKernels {

@@ -16,7 +16,8 @@ Projection::Projection(std::shared_ptr<const Bank> bank, const Path& path, const
 
 std::string Projection::explain(int64_t tokens) const {
     return concat(path_->name, expands(tokens) ? " gemm " : " matvec ", bank_->format.name(), " x ",
-                  arithmetic_ == kInt8 ? "int8" : "f32", bank_->packed ? ", packed" : ", not repacked", by_rows_ && !expands(tokens) ? ", along rows" : "");
+                  arithmetic_ == kInt8 ? "int8" : "f32", bank_->packed ? ", packed" : ", not repacked",
+                  by_rows_ && !expands(tokens) ? ", along rows" : "");
 }
 
 }  // namespace moeq::cpu

@@ -36,6 +36,11 @@ inline uint16_t f32_to_f16(float value) {
 
 inline float bf16_to_f32(uint16_t half) { return std::bit_cast<float>(uint32_t{half} << 16); }
 
+inline uint16_t f32_to_bf16(float value) {
+    const auto bits = std::bit_cast<uint32_t>(value);
+    return (value != value ? bits | 0x00400000 : bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+}
+
 /// FP8 E4M3 without infinities: bias 7, largest value 448.
 inline float e4m3_to_f32(uint8_t code) {
     if ((code & 0x7F) == 0x7F) return std::numeric_limits<float>::quiet_NaN();

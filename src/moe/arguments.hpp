@@ -35,5 +35,7 @@ cpu::Projection make_projection(const Operand& operand, const Options& options);
 /// An element of a matrix that has passed its check.
 int64_t integer_at(const ConstMatrix& matrix, int64_t row, int64_t col);
 float float_at(const ConstMatrix& matrix, int64_t row, int64_t col);
+void set_integer(const Matrix& matrix, int64_t row, int64_t col, int32_t value);
+void set_float(const Matrix& matrix, int64_t row, int64_t col, float value);
 
 }  // namespace moeq

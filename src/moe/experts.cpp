@@ -61,8 +61,7 @@ Experts::Experts(const std::optional<Operand>& gate, const Operand& up, const Op
                  const ExpertsConfig& config, const Options& options)
     : state_(new State{options.context, make_layer(gate, up, down, config, options)}) {}
 
-void Experts::operator()(ConstMatrix x, ConstMatrix ids, ConstMatrix weights, Matrix y,
-                         const CallOptions& call) const {
+void Experts::operator()(ConstMatrix x, ConstMatrix ids, ConstMatrix weights, Matrix y, const CallOptions& call) const {
     Stopwatch watch(call.times);
     check_call(call);
     check_floats("x", x, kAny, hidden_size());

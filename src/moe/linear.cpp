@@ -63,8 +63,8 @@ void Linear::operator()(ConstMatrix x, ConstMatrix ids, Matrix y, const CallOpti
 
     Context::State& context = state_->context.state();
     const int64_t x_rows_per_token = x.rows / ids.rows;
-    const int64_t chunk = cpu::chunk_tokens(
-        ids.rows, x_rows_per_token * state_->layer.scratch_per_row() + slots * Plan::kBytesPerSlot);
+    const int64_t chunk =
+        cpu::chunk_tokens(ids.rows, x_rows_per_token * state_->layer.scratch_per_row() + slots * Plan::kBytesPerSlot);
     for (int64_t first = 0; first < ids.rows; first += chunk) {
         const int64_t count = std::min(chunk, ids.rows - first);
         const Plan plan(context.plans, ids.slice(first, count), shape().experts);

@@ -9,18 +9,22 @@
 namespace moeq {
 
 Precision parse_precision(std::string_view name) {
-    constexpr Named<Precision> kNames[] = {{"auto", Precision::automatic}, {"int8", Precision::int8}, {"f32", Precision::f32},     {"bf16", Precision::bf16},
-                                           {"f16", Precision::f16},        {"fp8", Precision::fp8},   {"mxfp4", Precision::mxfp4}, {"nvfp4", Precision::nvfp4}};
+    constexpr Named<Precision> kNames[] = {{"auto", Precision::automatic}, {"int8", Precision::int8},
+                                           {"f32", Precision::f32},        {"bf16", Precision::bf16},
+                                           {"f16", Precision::f16},        {"fp8", Precision::fp8},
+                                           {"mxfp4", Precision::mxfp4},    {"nvfp4", Precision::nvfp4}};
     return find_named(kNames, name, "precision").value;
 }
 
 Kernel parse_kernel(std::string_view name) {
-    constexpr Named<Kernel> kNames[] = {{"auto", Kernel::automatic}, {"matvec", Kernel::matvec}, {"gemm", Kernel::gemm}};
+    constexpr Named<Kernel> kNames[] = {
+        {"auto", Kernel::automatic}, {"matvec", Kernel::matvec}, {"gemm", Kernel::gemm}};
     return find_named(kNames, name, "kernel").value;
 }
 
 Scoring parse_scoring(std::string_view name) {
-    constexpr Named<Scoring> kNames[] = {{"softmax", Scoring::softmax}, {"sigmoid", Scoring::sigmoid}, {"sqrt_softplus", Scoring::sqrt_softplus}};
+    constexpr Named<Scoring> kNames[] = {
+        {"softmax", Scoring::softmax}, {"sigmoid", Scoring::sigmoid}, {"sqrt_softplus", Scoring::sqrt_softplus}};
     return find_named(kNames, name, "scoring").value;
 }
 
@@ -29,16 +33,18 @@ GroupScoring parse_group_scoring(std::string_view name) {
     return find_named(kNames, name, "group_scoring").value;
 }
 
-Activation Activation::named(std::string_view name) {
-    constexpr Named<Activation> kNames[] = {
-        {"silu", {.kind = Kind::silu}},
-        {"gelu", {.kind = Kind::gelu}},
-        {"gelu_tanh", {.kind = Kind::gelu_tanh}},
-        {"relu", {.kind = Kind::relu}},
-        {"relu2", {.kind = Kind::relu2}},
-        {"swiglu_oai", {.kind = Kind::silu, .alpha = 1.702F, .gate_limit = 7, .up_limit = 7, .up_offset = 1}},
-    };
+Activation::Kind Activation::parse_kind(std::string_view name) {
+    constexpr Named<Kind> kNames[] = {{"silu", Kind::silu},
+                                      {"gelu", Kind::gelu},
+                                      {"gelu_tanh", Kind::gelu_tanh},
+                                      {"relu", Kind::relu},
+                                      {"relu2", Kind::relu2}};
     return find_named(kNames, name, "activation").value;
+}
+
+Activation Activation::named(std::string_view name) {
+    if (same_name(name, "swiglu_oai")) return {.alpha = 1.702F, .gate_limit = 7, .up_limit = 7, .up_offset = 1};
+    return {.kind = parse_kind(name)};
 }
 
 }  // namespace moeq

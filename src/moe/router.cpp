@@ -119,12 +119,8 @@ void route_token(const RouterConfig& config, const ConstMatrix& row, const Matri
     for (int k = 0; k < config.top_k; ++k) sum += chosen_scores[k] = scores[chosen.ids()[k]];
     const double divisor = config.normalize && sum != 0 ? sum : 1;
     for (int k = 0; k < config.top_k; ++k) {
-        store(weights.at(0, k), static_cast<float>(chosen_scores[k] / divisor * config.scale));
-        if (ids.dtype == DType::i32) {
-            store<int32_t>(ids.at(0, k), chosen.ids()[k]);
-        } else {
-            store<int64_t>(ids.at(0, k), chosen.ids()[k]);
-        }
+        set_integer(ids, 0, k, chosen.ids()[k]);
+        set_float(weights, 0, k, static_cast<float>(chosen_scores[k] / divisor * config.scale));
     }
 }
 
@@ -166,7 +162,6 @@ void Router::operator()(ConstMatrix logits, Matrix ids, Matrix weights, const Ca
     check_expert_count(config(), logits.cols);
     check_integers("ids", ids, logits.rows, config().top_k);
     check_floats("weights", weights, logits.rows, config().top_k);
-    require(weights.dtype == DType::f32, "weights must be f32");
     check_overlap("ids", ids, "logits", logits);
     check_overlap("weights", weights, "logits", logits);
 
@@ -175,7 +170,8 @@ void Router::operator()(ConstMatrix logits, Matrix ids, Matrix weights, const Ca
     const int workers = device.workers_for(std::min(logits.rows, logits.rows * logits.cols / kLogitsPerWorker));
     const int64_t stride = round_up(2 * logits.cols, 16);
     float* work = nullptr;
-    const ScratchPool::Lease lease(device.scratch, [&](Carver& carver) { work = carver.take<float>(workers * stride); });
+    const ScratchPool::Lease lease(device.scratch,
+                                   [&](Carver& carver) { work = carver.take<float>(workers * stride); });
     device.run(workers, [&](int worker) {
         for (int64_t t = logits.rows * worker / workers; t < logits.rows * (worker + 1) / workers; ++t) {
             route_token(config(), logits.slice(t, 1), ids.slice(t, 1), weights.slice(t, 1), work + worker * stride);

@@ -31,8 +31,8 @@ void validate_data(const Weights& w) {
     const int64_t bytes = expert_bytes(w);
     if (!w.expert_data.empty()) {
         require(w.data.empty() && w.expert_stride == 0, "expert_data takes the place of data and expert_stride");
-        require(std::ssize(w.expert_data) == w.shape.experts, "data has ", w.expert_data.size(),
-                " buffers, and shape ", w.shape, " needs one for each expert");
+        require(std::ssize(w.expert_data) == w.shape.experts, "data has ", w.expert_data.size(), " buffers, and shape ",
+                w.shape, " needs one for each expert");
         for (int64_t e = 0; e < w.shape.experts; ++e) {
             require(w.expert_data[e].data() != nullptr, "data of expert ", e, " is null");
             require(std::ssize(w.expert_data[e]) == bytes, "data of expert ", e, " has ", w.expert_data[e].size(),
@@ -114,9 +114,9 @@ void Weights::dequantize(std::span<float> out) const {
 
 void Weights::dequantize(int64_t expert, int64_t first_row, std::span<float> out) const {
     validate();
-    require(std::ssize(out) % shape.cols == 0 && first_row >= 0 &&
-                first_row <= shape.rows - std::ssize(out) / shape.cols,
-            "out has ", out.size(), " values, which are not whole rows of shape ", shape, " from row ", first_row);
+    require(
+        std::ssize(out) % shape.cols == 0 && first_row >= 0 && first_row <= shape.rows - std::ssize(out) / shape.cols,
+        "out has ", out.size(), " values, which are not whole rows of shape ", shape, " from row ", first_row);
     decode_rows(*this, expert, first_row, out);
 }
 
@@ -134,7 +134,9 @@ Format PackedWeights::format() const { return bank_->format; }
 
 Shape PackedWeights::shape() const { return bank_->shape; }
 
-int64_t PackedWeights::bytes() const { return static_cast<int64_t>(bank_->memory.size() + bank_->scales.size() * sizeof(float)); }
+int64_t PackedWeights::bytes() const {
+    return static_cast<int64_t>(bank_->memory.size() + bank_->scales.size() * sizeof(float));
+}
 
 void PackedWeights::unpack(int64_t expert, std::span<std::byte> out) const {
     check_expert(expert, shape());

@@ -14,7 +14,7 @@ class Stopwatch {
   public:
     explicit Stopwatch(StageTimes* times) : times_(times) {}
 
-    void lap(double StageTimes::*stage, Clock::time_point end = Clock::now()) {
+    void lap(double StageTimes::* stage, Clock::time_point end = Clock::now()) {
         const std::chrono::duration<double> spent = end - std::exchange(start_, end);
         if (times_ != nullptr) times_->*stage += spent.count();
     }

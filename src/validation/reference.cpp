@@ -79,8 +79,8 @@ std::vector<double> reference_product(const Weights& weights, int64_t expert, st
     return y;
 }
 
-std::vector<double> reference_experts(const LayerWeights& layer, std::span<const float> x,
-                                      std::span<const int32_t> ids, std::span<const double> weights) {
+std::vector<double> reference_experts(const LayerWeights& layer, std::span<const float> x, std::span<const int32_t> ids,
+                                      std::span<const double> weights) {
     const int64_t hidden = layer.up.shape.cols;
     const bool before = layer.experts.weight_before_expert;
     std::vector<double> y(x.size());

@@ -20,8 +20,8 @@ double relative_l2(std::span<const float> got, std::span<const double> want);
 std::vector<double> reference_product(const Weights& weights, int64_t expert, std::span<const double> x);
 
 /// The router of `layer` is not used. ids and weights: [tokens, slots].
-std::vector<double> reference_experts(const LayerWeights& layer, std::span<const float> x,
-                                      std::span<const int32_t> ids, std::span<const double> weights);
+std::vector<double> reference_experts(const LayerWeights& layer, std::span<const float> x, std::span<const int32_t> ids,
+                                      std::span<const double> weights);
 
 /// The routing weights of the experts that moeq chose, for softmax routing with no bias or groups. Logits that
 /// nearly tie may fall either way in f32; any other wrong choice gets a weight of NaN.

@@ -70,8 +70,10 @@ struct Avx2 : Vectors<8>, PairwiseDot {
     /// Broadcasts and blends: gathers are slow on Zen and under the Downfall microcode.
     MOEQ_INLINE static U32 lookup_byte(const uint32_t (&table)[256], const uint8_t* words, int byte) {
         const auto entry = [&](int lane) MOEQ_INLINE_LAMBDA { return as<Raw>(splat(table[words[4 * lane + byte]])); };
-        const auto pair = [&](int lane) MOEQ_INLINE_LAMBDA { return _mm256_blend_epi32(entry(lane), entry(lane + 1), 0xAA); };
-        const auto four = [&](int lane) MOEQ_INLINE_LAMBDA { return _mm256_blend_epi32(pair(lane), pair(lane + 2), 0xCC); };
+        const auto pair = [&](int lane)
+                              MOEQ_INLINE_LAMBDA { return _mm256_blend_epi32(entry(lane), entry(lane + 1), 0xAA); };
+        const auto four = [&](int lane)
+                              MOEQ_INLINE_LAMBDA { return _mm256_blend_epi32(pair(lane), pair(lane + 2), 0xCC); };
         return as<U32>(_mm256_blend_epi32(four(0), four(4), 0xF0));
     }
 

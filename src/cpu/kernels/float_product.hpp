@@ -97,7 +97,8 @@ struct FloatProduct {
                 for (int t = 0; t < Tokens; ++t) {
                     const F32 value = Isa::splat((x[t] + at)[col]);
                     MOEQ_UNROLL
-                    for (int v = 0; v < kVectors; ++v) sums[t][v] = Isa::opaque(Isa::fma(weights[v], value, sums[t][v]));
+                    for (int v = 0; v < kVectors; ++v)
+                        sums[t][v] = Isa::opaque(Isa::fma(weights[v], value, sums[t][v]));
                 }
             }
         });

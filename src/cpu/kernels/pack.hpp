@@ -88,7 +88,8 @@ template <class Isa, class F>
             }
         } else {
             __builtin_memset(rows[r], 0, kStride);
-            if (r < source.rows) __builtin_memcpy(rows[r], from + r * stride, smaller<int64_t>(kStride, stride - offset));
+            if (r < source.rows)
+                __builtin_memcpy(rows[r], from + r * stride, smaller<int64_t>(kStride, stride - offset));
         }
     }
     for (int index = 0; index < blocks; ++index, out += F::kBlockBytes * kPanelRows) {

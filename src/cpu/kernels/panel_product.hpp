@@ -57,9 +57,6 @@ struct PanelKernel {
     static constexpr int kChunkCols = kChunkBlocks * F::kBlockCols;
     static constexpr int kPackedBlockBytes = F::kBlockBytes * kPanelRows;
 
-    /// A packed panel is prefetched a window ahead: enough chunks that the window's halves are on different pages.
-    static constexpr int kWindowBlocks = kChunkBlocks * ceil_div(8192, kChunkBlocks * kPackedBlockBytes);
-
     /// How often the prefetcher ticks while this many blocks are multiplied.
     MOEQ_INLINE static int64_t ticks(const PanelProduct& job, int64_t blocks) {
         constexpr int kPasses = kPanelRows / (Product::kVectors * Isa::kLanes);
@@ -69,11 +66,11 @@ struct PanelKernel {
         return kPasses * (job.expand ? tiled : streamed) + (job.panel.packed ? 0 : pack_ticks<F>(blocks));
     }
 
-    /// What to fetch during the window that starts at block `first`.
-    MOEQ_INLINE static Prefetcher<Isa> next_window(const PanelProduct& job, int first, int blocks) {
-        const int end = smaller(first + kWindowBlocks, blocks);
+    /// A packed panel is read in order: what to fetch during the chunk that starts at block `first`.
+    MOEQ_INLINE static Prefetcher<Isa> next_chunk(const PanelProduct& job, int first, int blocks) {
+        const int end = smaller(first + kChunkBlocks, blocks);
         const uint8_t* from = end < blocks ? job.panel.data + int64_t{end} * kPackedBlockBytes : job.next.data;
-        const int wanted = smaller(kWindowBlocks, end < blocks ? blocks - end : blocks);
+        const int wanted = smaller(kChunkBlocks, end < blocks ? blocks - end : blocks);
         return {from, wanted * kPackedBlockBytes, ticks(job, end - first)};
     }
 
@@ -95,7 +92,7 @@ struct PanelKernel {
             const int count = smaller(kChunkBlocks, blocks - first);
             Chunk chunk{packed, int64_t{first} * F::kBlockCols, count, panel.scales, panel.scale_shift};
             if (panel.packed) {
-                if (first % kWindowBlocks == 0) ahead = next_window(job, first, blocks);
+                ahead = next_chunk(job, first, blocks);
                 chunk.data = panel.data + int64_t{first} * kPackedBlockBytes;
             } else {
                 pack_blocks<Isa, F>(panel, first, count, packed, ahead);

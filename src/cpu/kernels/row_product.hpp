@@ -80,7 +80,8 @@ struct RowKernel {
             uint8_t padded[kStreams][kLoadBytes] = {};
             MOEQ_UNROLL
             for (int s = 0; s < kStreams; ++s) {
-                rows[s] = static_cast<uint8_t*>(__builtin_memcpy(padded[s], rows[s] + offset, panel.row_bytes - offset));
+                rows[s] =
+                    static_cast<uint8_t*>(__builtin_memcpy(padded[s], rows[s] + offset, panel.row_bytes - offset));
             }
             add_load(panel, rows, 0, tokens, col, sums);
         }

@@ -1,0 +1,257 @@
+#ifndef MOEQ_MOEQ_H
+#define MOEQ_MOEQ_H
+
+/* The C API. It mirrors the C++ headers, which document the nouns.
+ *
+ * - A function that can fail returns a status, and moeq_last_error() then says why.
+ * - A struct that may grow starts with its own size. Begin with its MOEQ_..._INIT and set what you need: a program
+ *   built against an older header then keeps working. A null pointer to options means the defaults.
+ * - Each handle is freed by its own function, which accepts null. Handles keep alive what they were made from, so they
+ *   may be freed in any order, and any number of threads may use one at once.
+ */
+
+#include <stddef.h>
+#include <stdint.h>
+
+#include "moeq/export.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* NOLINTBEGIN(modernize-use-using, modernize-redundant-void-arg) */
+
+/* Enumerations travel as int32_t, so that an unknown value is an error and not undefined behaviour. */
+typedef int32_t moeq_status;
+enum {
+    MOEQ_OK = 0,
+    MOEQ_INVALID_ARGUMENT = 1,
+    MOEQ_BAD_FILE = 2,
+    MOEQ_IO = 3,
+    MOEQ_UNSUPPORTED = 4,
+    MOEQ_OUT_OF_MEMORY = 5,
+    MOEQ_INTERNAL = 6
+};
+
+typedef int32_t moeq_dtype;
+enum { MOEQ_F32 = 0, MOEQ_F16 = 1, MOEQ_BF16 = 2, MOEQ_I32 = 3, MOEQ_I64 = 4 };
+
+typedef int32_t moeq_precision;
+enum {
+    MOEQ_PRECISION_AUTO = 0,
+    MOEQ_PRECISION_INT8 = 1,
+    MOEQ_PRECISION_F32 = 2,
+    MOEQ_PRECISION_BF16 = 3,
+    MOEQ_PRECISION_F16 = 4,
+    MOEQ_PRECISION_FP8 = 5,
+    MOEQ_PRECISION_MXFP4 = 6,
+    MOEQ_PRECISION_NVFP4 = 7
+};
+
+typedef int32_t moeq_kernel;
+enum { MOEQ_KERNEL_AUTO = 0, MOEQ_KERNEL_MATVEC = 1, MOEQ_KERNEL_GEMM = 2 };
+
+typedef int32_t moeq_scoring;
+enum { MOEQ_SOFTMAX = 0, MOEQ_SIGMOID = 1, MOEQ_SQRT_SOFTPLUS = 2 };
+
+typedef int32_t moeq_group_scoring;
+enum { MOEQ_GROUP_TOP2_SUM = 0, MOEQ_GROUP_MAX = 1 };
+
+typedef int32_t moeq_activation_kind;
+enum { MOEQ_SILU = 0, MOEQ_GELU = 1, MOEQ_GELU_TANH = 2, MOEQ_RELU = 3, MOEQ_RELU2 = 4 };
+
+typedef struct moeq_context moeq_context;
+typedef struct moeq_weights moeq_weights;
+typedef struct moeq_router moeq_router;
+typedef struct moeq_experts moeq_experts;
+typedef struct moeq_linear moeq_linear;
+typedef struct moeq_linear_group moeq_linear_group;
+typedef struct moeq_checkpoint moeq_checkpoint;
+typedef struct moeq_layer moeq_layer;
+
+/* Row-major. A stride, in elements, of 0 means cols. */
+typedef struct moeq_matrix {
+    void* data;
+    moeq_dtype dtype;
+    int64_t rows, cols, stride;
+} moeq_matrix;
+
+typedef struct moeq_const_matrix {
+    const void* data;
+    moeq_dtype dtype;
+    int64_t rows, cols, stride;
+} moeq_const_matrix;
+
+typedef struct moeq_shape {
+    int64_t experts, rows, cols;
+} moeq_shape;
+
+/* ---- The library ---- */
+
+MOEQ_API const char* moeq_version(void);
+/* The message of this thread's last failure, valid until its next. */
+MOEQ_API const char* moeq_last_error(void);
+/* Names by index, and null past the last. Paths come best first. */
+MOEQ_API const char* moeq_format_name(size_t index);
+MOEQ_API const char* moeq_isa_name(size_t index);
+/* The format with this ggml_type number, or null. */
+MOEQ_API const char* moeq_format_from_gguf_type(int32_t type);
+MOEQ_API moeq_status moeq_format_row_bytes(const char* format, int64_t cols, int64_t* bytes);
+/* 1 or 0. A null device is the CPU. */
+MOEQ_API int32_t moeq_supports(const char* format, const char* device);
+
+/* ---- Contexts ---- */
+
+typedef struct moeq_context_options {
+    size_t size;
+    int32_t threads;    /* 0: the physical cores allowed */
+    int32_t partitions; /* 0: moeq chooses */
+    const char* device; /* null: "cpu" */
+    const char* isa;    /* null: MOEQ_ISA, or the best */
+    /* Null for OpenMP. Otherwise it calls work(job, i) once for each i below workers, and returns when all have. */
+    void (*executor)(void* executor_data, int workers, void (*work)(void* job, int worker), void* job);
+    void* executor_data;
+} moeq_context_options;
+#define MOEQ_CONTEXT_OPTIONS_INIT {sizeof(moeq_context_options), 0, 0, NULL, NULL, NULL, NULL}
+
+MOEQ_API moeq_status moeq_context_create(const moeq_context_options* options, moeq_context** out);
+MOEQ_API void moeq_context_free(moeq_context* context);
+MOEQ_API int32_t moeq_context_threads(const moeq_context* context);
+MOEQ_API const char* moeq_context_isa(const moeq_context* context);
+
+/* ---- Weights ---- */
+
+typedef struct moeq_weights_desc {
+    size_t size;
+    const char* format;
+    moeq_shape shape;
+    const void* data;
+    size_t data_bytes; /* of data, or of each of expert_data */
+    int64_t expert_stride;
+    const void* const* expert_data;
+    const float* scales;
+    size_t scale_count;
+    int64_t block_rows, block_cols;
+    const void* zero_points;
+    size_t zero_point_bytes;
+    const int32_t* group_index;
+    size_t group_index_count;
+} moeq_weights_desc;
+#define MOEQ_WEIGHTS_DESC_INIT \
+    {sizeof(moeq_weights_desc), NULL, {1, 0, 0}, NULL, 0, 0, NULL, NULL, 0, 0, 0, NULL, 0, NULL, 0}
+
+/* A view: the caller's memory must outlive it, and any operator made from it without repacking. */
+MOEQ_API moeq_status moeq_weights_create(const moeq_weights_desc* desc, moeq_weights** out);
+/* Packed weights, which need no source and which operators share. A null context is the process's own. */
+MOEQ_API moeq_status moeq_weights_pack(const moeq_weights* weights, const moeq_context* context, moeq_weights** out);
+MOEQ_API void moeq_weights_free(moeq_weights* weights);
+MOEQ_API const char* moeq_weights_format(const moeq_weights* weights);
+MOEQ_API moeq_shape moeq_weights_shape(const moeq_weights* weights);
+/* Of a view. out: [experts, rows, cols]. */
+MOEQ_API moeq_status moeq_weights_dequantize(const moeq_weights* weights, float* out, size_t count);
+/* Of packed weights: one expert's original bytes. */
+MOEQ_API moeq_status moeq_weights_unpack(const moeq_weights* weights, int64_t expert, void* out, size_t bytes);
+
+/* ---- Operators ----
+ *
+ * An explain function writes at most `capacity` bytes, null included, and returns the length of the whole text. */
+
+typedef struct moeq_options {
+    size_t size;
+    const moeq_context* context; /* null: the process's own */
+    moeq_precision precision;
+    moeq_kernel kernel;
+    int32_t batch_invariant;
+    int32_t repack;
+} moeq_options;
+#define MOEQ_OPTIONS_INIT {sizeof(moeq_options), NULL, MOEQ_PRECISION_AUTO, MOEQ_KERNEL_AUTO, 0, 1}
+
+typedef struct moeq_call_options {
+    size_t size;
+    void* stream;
+} moeq_call_options;
+#define MOEQ_CALL_OPTIONS_INIT {sizeof(moeq_call_options), NULL}
+
+typedef struct moeq_router_config {
+    size_t size;
+    int32_t top_k;
+    moeq_scoring scoring;
+    int32_t normalize;
+    int32_t groups, top_groups;
+    moeq_group_scoring group_scoring;
+    double scale;
+    const float* bias;
+    size_t bias_count;
+} moeq_router_config;
+#define MOEQ_ROUTER_CONFIG_INIT {sizeof(moeq_router_config), 0, MOEQ_SOFTMAX, 1, 1, 1, MOEQ_GROUP_TOP2_SUM, 1, NULL, 0}
+
+MOEQ_API moeq_status moeq_router_create(const moeq_router_config* config, const moeq_options* options,
+                                        moeq_router** out);
+MOEQ_API void moeq_router_free(moeq_router* router);
+MOEQ_API moeq_status moeq_router_run(const moeq_router* router, moeq_const_matrix logits, moeq_matrix ids,
+                                     moeq_matrix weights, const moeq_call_options* call);
+
+typedef struct moeq_experts_config {
+    size_t size;
+    moeq_activation_kind activation;
+    float alpha;
+    float gate_limit, up_limit, output_limit; /* 0: no limit */
+    float up_offset;
+    const float *gate_bias, *up_bias, *down_bias; /* null, or [experts, rows] of the projection */
+    int64_t weight_before_expert;
+} moeq_experts_config;
+#define MOEQ_EXPERTS_CONFIG_INIT {sizeof(moeq_experts_config), MOEQ_SILU, 1, 0, 0, 0, 0, NULL, NULL, NULL, 0}
+
+/* The gate may be null. */
+MOEQ_API moeq_status moeq_experts_create(const moeq_weights* gate, const moeq_weights* up, const moeq_weights* down,
+                                         const moeq_experts_config* config, const moeq_options* options,
+                                         moeq_experts** out);
+MOEQ_API void moeq_experts_free(moeq_experts* experts);
+MOEQ_API moeq_status moeq_experts_run(const moeq_experts* experts, moeq_const_matrix x, moeq_const_matrix ids,
+                                      moeq_const_matrix weights, moeq_matrix y, const moeq_call_options* call);
+MOEQ_API size_t moeq_experts_explain(const moeq_experts* experts, int64_t tokens, char* text, size_t capacity);
+
+MOEQ_API moeq_status moeq_linear_create(const moeq_weights* weights, const moeq_options* options, moeq_linear** out);
+MOEQ_API void moeq_linear_free(moeq_linear* linear);
+MOEQ_API moeq_status moeq_linear_run(const moeq_linear* linear, moeq_const_matrix x, moeq_matrix y,
+                                     const moeq_call_options* call);
+MOEQ_API moeq_status moeq_linear_run_indexed(const moeq_linear* linear, moeq_const_matrix x, moeq_const_matrix ids,
+                                             moeq_matrix y, const moeq_call_options* call);
+MOEQ_API size_t moeq_linear_explain(const moeq_linear* linear, int64_t tokens, char* text, size_t capacity);
+
+MOEQ_API moeq_status moeq_linear_group_create(const moeq_weights* const* weights, size_t count,
+                                              const moeq_options* options, moeq_linear_group** out);
+MOEQ_API void moeq_linear_group_free(moeq_linear_group* group);
+MOEQ_API moeq_status moeq_linear_group_run(const moeq_linear_group* group, moeq_const_matrix x, const moeq_matrix* y,
+                                           size_t count, const moeq_call_options* call);
+MOEQ_API size_t moeq_linear_group_explain(const moeq_linear_group* group, int64_t tokens, char* text, size_t capacity);
+
+/* ---- Checkpoints ---- */
+
+MOEQ_API moeq_status moeq_checkpoint_open(const char* path, moeq_checkpoint** out);
+MOEQ_API void moeq_checkpoint_free(moeq_checkpoint* checkpoint);
+/* Valid as long as the checkpoint. */
+MOEQ_API const char* moeq_checkpoint_architecture(const moeq_checkpoint* checkpoint);
+/* The number of the index-th MoE layer, and -1 past the last. */
+MOEQ_API int32_t moeq_checkpoint_moe_layer(const moeq_checkpoint* checkpoint, size_t index);
+MOEQ_API moeq_status moeq_checkpoint_layer(const moeq_checkpoint* checkpoint, int32_t number,
+                                           const moeq_options* options, moeq_layer** out);
+
+MOEQ_API void moeq_layer_free(moeq_layer* layer);
+/* Experts, intermediate size, hidden size. */
+MOEQ_API moeq_shape moeq_layer_shape(const moeq_layer* layer);
+MOEQ_API int32_t moeq_layer_top_k(const moeq_layer* layer);
+/* token_ids may be null. */
+MOEQ_API moeq_status moeq_layer_run(const moeq_layer* layer, moeq_const_matrix x, const moeq_const_matrix* token_ids,
+                                    moeq_matrix y, const moeq_call_options* call);
+MOEQ_API moeq_status moeq_layer_route(const moeq_layer* layer, moeq_const_matrix x, moeq_matrix ids,
+                                      moeq_matrix weights, const moeq_call_options* call);
+MOEQ_API size_t moeq_layer_explain(const moeq_layer* layer, int64_t tokens, char* text, size_t capacity);
+
+/* NOLINTEND(modernize-use-using, modernize-redundant-void-arg) */
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

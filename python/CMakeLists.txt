@@ -1,0 +1,18 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS bindings/arrays.cpp bindings/module.cpp bindings/operators.cpp)
+target_link_libraries(_core PRIVATE moeq_internal)
+
+if(SKBUILD)
+    install(TARGETS _core DESTINATION moeq)
+else()
+    # This build folder is then a package that can be imported.
+    set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/moeq)
+    file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} moeq/*.py)
+    foreach(source IN LISTS sources)
+        configure_file(${source} ${source} COPYONLY)
+    endforeach()
+endif()

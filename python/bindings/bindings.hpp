@@ -1,0 +1,46 @@
+#pragma once
+
+// moeq._core is the C++ API with NumPy arrays for matrices. The package's Python code shapes the arguments.
+// NumPy cannot hand over bfloat16, so here uint16 stands for it.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "moeq/moeq.hpp"
+
+namespace moeq::python {
+
+namespace nb = nanobind;
+
+using Input = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
+using Output = nb::ndarray<nb::ndim<2>, nb::device::cpu>;
+/// Contiguous elements, in any shape.
+template <class T>
+using Flat = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+ConstMatrix to_matrix(const Input& array);
+Matrix to_matrix(const Output& array);
+
+template <class T>
+std::span<T> to_span(const Flat<T>& array) {
+    return {array.data(), array.size()};
+}
+
+template <class T>
+std::span<T> to_span(const std::optional<Flat<T>>& array) {
+    return array ? to_span(*array) : std::span<T>();
+}
+
+void bind_arrays(nb::module_& module);
+void bind_operators(nb::module_& module);
+
+}  // namespace moeq::python

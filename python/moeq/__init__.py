@@ -1,0 +1,44 @@
+"""Kernels for the expert layers of quantized mixture-of-experts models."""
+
+from moeq import _core
+from moeq._checkpoint import Checkpoint, Layer, LayerWeights
+from moeq._context import Context, Options
+from moeq._core import FileFormatError, UnsupportedError
+from moeq._operators import Activation, Experts, Linear, LinearGroup, Router
+from moeq._weights import PackedWeights, Weights
+
+__all__ = [
+    "Activation",
+    "Checkpoint",
+    "Context",
+    "Experts",
+    "FileFormatError",
+    "Layer",
+    "LayerWeights",
+    "Linear",
+    "LinearGroup",
+    "Options",
+    "PackedWeights",
+    "Router",
+    "UnsupportedError",
+    "Weights",
+    "formats",
+    "isas",
+    "supports",
+]
+__version__ = _core.version()
+
+
+def formats() -> list[str]:
+    """The names of the weight formats."""
+    return _core.formats()
+
+
+def isas() -> list[str]:
+    """The CPU paths that this machine can run, best first."""
+    return _core.isas()
+
+
+def supports(format: str, device: str = "cpu") -> bool:
+    """Whether this build has kernels for the format on the device."""
+    return format.lower() in formats() and _core.supports(format, device)

@@ -1,0 +1,116 @@
+"""The MoE layers of a model on disk."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from moeq import _core
+from moeq._arrays import Array, Result, floats, integers, matrix
+from moeq._context import Options, core_options, integer, stream_handle
+from moeq._operators import route
+from moeq._weights import Weights
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    """Views of a layer's tensors in the file."""
+
+    router: Weights
+    gate: Weights | None
+    up: Weights
+    down: Weights
+
+
+class Layer:
+    """A whole MoE block, from `Checkpoint.layer`: the router and its experts."""
+
+    def __init__(self, core: _core.Layer) -> None:
+        self._core = core
+
+    @property
+    def num_experts(self) -> int:
+        return self._core.num_experts
+
+    @property
+    def top_k(self) -> int:
+        return self._core.top_k
+
+    @property
+    def hidden_size(self) -> int:
+        return self._core.hidden_size
+
+    @property
+    def intermediate_size(self) -> int:
+        return self._core.intermediate_size
+
+    def __call__(
+        self,
+        x: Array,
+        *,
+        token_ids: Array | None = None,
+        out: Array | None = None,
+        out_dtype: Any = None,
+        stream: int | None = None,
+    ) -> Array:
+        """x is [..., hidden]. Only layers that route by token id read `token_ids`, [...]. `out` may be x."""
+        tokens = floats(x, "x")
+        numbers = None if token_ids is None else integers(token_ids, "token_ids")
+        if numbers is not None and numbers.shape != tokens.shape[:-1]:
+            raise ValueError(f"token_ids has shape {numbers.shape}, and must have {tokens.shape[:-1]}")
+        y = Result(out, (*tokens.shape[:-1], self.hidden_size), tokens.dtype, out_dtype)
+        column = None if numbers is None else matrix(numbers[..., None], "token_ids")
+        self._core.run(matrix(tokens, "x"), column, y.matrix, stream_handle(stream))
+        return y.deliver(x)
+
+    def route(
+        self, x: Array, *, out: tuple[Array, Array] | None = None, out_dtype: Any = None, stream: int | None = None
+    ) -> tuple[Array, Array]:
+        """The routing alone: int32 ids and f32 weights, [..., top_k]."""
+        return route(self._core.route, self.top_k, x, "x", out, out_dtype, stream)
+
+    def explain(self, tokens: int) -> str:
+        """The kernels that a call with this many tokens would use if routing were even."""
+        return self._core.explain(integer(tokens, "tokens", 64))
+
+
+class Checkpoint:
+    """A GGUF file, or any shard of one. Opening maps the files and reads only their headers."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if "\0" in os.fsdecode(path):
+            raise ValueError("path has a null character")
+        self._core = _core.Checkpoint(path)
+
+    @property
+    def architecture(self) -> str:
+        return self._core.architecture
+
+    @property
+    def files(self) -> list[Path]:
+        return self._core.files
+
+    @property
+    def moe_layers(self) -> list[int]:
+        """The numbers of the blocks that have experts."""
+        return self._core.moe_layers
+
+    def weights(self, layer: int) -> LayerWeights:
+        router, gate, up, down = self._core.weights(integer(layer, "layer"))
+        wrap = Weights._wrap
+        return LayerWeights(wrap(router, dense=True), None if gate is None else wrap(gate), wrap(up), wrap(down))
+
+    def layer(self, layer: int, **options: Unpack[Options]) -> Layer:
+        """Check that the layer fits in memory, pack it, and release the file pages that it came from.
+
+        With `repack=False` it runs from the file. Each call builds a new layer, so keep the result.
+        """
+        return Layer(self._core.layer(integer(layer, "layer"), core_options(options)))
+
+    def __repr__(self) -> str:
+        return f"<moeq.Checkpoint {self.architecture}, {len(self.moe_layers)} MoE layers>"

@@ -1,0 +1,242 @@
+"""Router, Experts, Linear and LinearGroup.
+
+Inputs have shape [..., cols]. A result has the input's library and, unless `out` or `out_dtype` says otherwise, its
+type. Calls release the GIL, and several threads may call one operator at once.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moeq import _core
+from moeq._arrays import Array, Result, floats, integers, matrix, parameter, several
+from moeq._context import Options, core_options, integer, stream_handle, text
+from moeq._weights import Operand, core_operand
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+@dataclass(frozen=True)
+class Activation:
+    """h = min(f(min(g, gate_limit)), output_limit) * (clip(u, -up_limit, up_limit) + up_offset)
+
+    for gate value g and up value u. `kind` names f: "silu" (v * sigmoid(alpha * v)), "gelu", "gelu_tanh", "relu" or
+    "relu2". An expert with no gate has h = min(f(min(u, gate_limit)), output_limit).
+    """
+
+    kind: str = "silu"
+    alpha: float = 1.0
+    gate_limit: float = math.inf
+    up_limit: float = math.inf
+    output_limit: float = math.inf
+    up_offset: float = 0.0
+
+
+def route(
+    run: Callable[[NDArray[Any], NDArray[Any], NDArray[Any], int], None],
+    top_k: int,
+    value: Array,
+    name: str,
+    out: tuple[Array, Array] | None,
+    out_dtype: Any,
+    stream: int | None,
+) -> tuple[Array, Array]:
+    """A call that returns ids and weights."""
+    rows = floats(value, name)
+    shape = (*rows.shape[:-1], top_k)
+    ids_out, weights_out = several(out, 2)
+    ids = Result(ids_out, shape, np.dtype(np.int32))
+    weights = Result(weights_out, shape, np.dtype(np.float32), out_dtype)
+    run(matrix(rows, name), ids.matrix, weights.matrix, stream_handle(stream))
+    return ids.deliver(value), weights.deliver(value)
+
+
+class Router:
+    """Scores logits and picks each token's experts, best first. Ties go to the lower id, and NaN ranks last.
+
+    `scoring` is "softmax", "sigmoid" or "sqrt_softplus". `bias` is added to the scores for selection only. Experts
+    form `groups` runs of ids, ranked by `group_scoring` ("top2_sum" or "max"), and only the best `top_groups` are
+    chosen from. `normalize` divides the chosen scores by their sum, and `scale` then multiplies them.
+    """
+
+    def __init__(
+        self,
+        top_k: int,
+        scoring: str = "softmax",
+        normalize: bool = True,
+        bias: Array | None = None,
+        groups: int = 1,
+        top_groups: int = 1,
+        scale: float = 1.0,
+        *,
+        group_scoring: str = "top2_sum",
+        **options: Unpack[Options],
+    ) -> None:
+        self._top_k = integer(top_k, "top_k")
+        self._core = _core.Router.make(
+            self._top_k,
+            text(scoring, "scoring"),
+            bool(normalize),
+            parameter(bias, "bias"),
+            integer(groups, "groups"),
+            integer(top_groups, "top_groups"),
+            text(group_scoring, "group_scoring"),
+            scale,
+            core_options(options),
+        )
+
+    @property
+    def top_k(self) -> int:
+        return self._top_k
+
+    def __call__(
+        self, logits: Array, *, out: tuple[Array, Array] | None = None, out_dtype: Any = None, stream: int | None = None
+    ) -> tuple[Array, Array]:
+        """From logits [..., experts], int32 ids and f32 weights [..., top_k]."""
+        return route(self._core.run, self._top_k, logits, "logits", out, out_dtype, stream)
+
+
+class Experts:
+    """y[t] = sum over slots s of weights[t, s] * down_e(activation(gate_e x[t], up_e x[t])), where e = ids[t, s].
+
+    `gate` (or None) and `up` are [experts, intermediate, hidden], and `down` is [experts, hidden, intermediate].
+    `activation` is an `Activation`, the name of its kind, or "swiglu_oai". A bias is [experts, rows].
+    """
+
+    def __init__(
+        self,
+        gate: Operand | None,
+        up: Operand,
+        down: Operand,
+        activation: str | Activation = "silu",
+        *,
+        gate_bias: Array | None = None,
+        up_bias: Array | None = None,
+        down_bias: Array | None = None,
+        weight_before_expert: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        self._core = _core.Experts.make(
+            None if gate is None else core_operand(gate, "gate"),
+            core_operand(up, "up"),
+            core_operand(down, "down"),
+            astuple(activation) if isinstance(activation, Activation) else text(activation, "activation"),
+            parameter(gate_bias, "gate_bias", up.shape[:-1]),
+            parameter(up_bias, "up_bias", up.shape[:-1]),
+            parameter(down_bias, "down_bias", down.shape[:-1]),
+            bool(weight_before_expert),
+            core_options(options),
+        )
+        self._shape = (1, *up.shape)[-3:]
+
+    @property
+    def num_experts(self) -> int:
+        return self._shape[0]
+
+    @property
+    def intermediate_size(self) -> int:
+        return self._shape[1]
+
+    @property
+    def hidden_size(self) -> int:
+        return self._shape[2]
+
+    def __call__(
+        self,
+        x: Array,
+        ids: Array,
+        weights: Array,
+        *,
+        out: Array | None = None,
+        out_dtype: Any = None,
+        stream: int | None = None,
+    ) -> Array:
+        """x is [..., hidden], and ids and weights are [..., slots]. An id of -1 is an empty slot. `out` may be x."""
+        tokens, slots, shares = floats(x, "x"), integers(ids, "ids"), floats(weights, "weights")
+        if slots.shape[:-1] != tokens.shape[:-1]:
+            raise ValueError(f"ids has shape {slots.shape}, and must have a row for each token of x, {tokens.shape}")
+        if shares.shape != slots.shape:
+            raise ValueError(f"weights has shape {shares.shape}, and must have that of ids, {slots.shape}")
+        y = Result(out, (*tokens.shape[:-1], self.hidden_size), tokens.dtype, out_dtype)
+        self._core.run(
+            matrix(tokens, "x"), matrix(slots, "ids"), matrix(shares, "weights"), y.matrix, stream_handle(stream)
+        )
+        return y.deliver(x)
+
+    def explain(self, tokens: int) -> str:
+        """The kernels that would run for an expert that gets this many tokens."""
+        return self._core.explain(integer(tokens, "tokens", 64))
+
+
+class Linear:
+    """A product with one matrix, or with the matrix of a bank that each slot's id picks."""
+
+    def __init__(self, weights: Operand, **options: Unpack[Options]) -> None:
+        self._core = _core.Linear(core_operand(weights, "weights"), core_options(options))
+        self._shape = weights.shape
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    def __call__(
+        self,
+        x: Array,
+        ids: Array | None = None,
+        *,
+        out: Array | None = None,
+        out_dtype: Any = None,
+        stream: int | None = None,
+    ) -> Array:
+        """Dense: [..., cols] to [..., rows]. With ids [..., k]: [..., cols] or [..., k, cols] to [..., k, rows].
+
+        An id of -1 gives a row of zeros.
+        """
+        tokens = floats(x, "x")
+        slots = None if ids is None else integers(ids, "ids")
+        if slots is not None and tokens.shape[:-1] not in (slots.shape, slots.shape[:-1], (*slots.shape[:-1], 1)):
+            raise ValueError(f"x has shape {tokens.shape}, and must have a row for each token or slot of ids, {slots.shape}")
+        leading = tokens.shape[:-1] if slots is None else slots.shape
+        y = Result(out, (*leading, self._shape[-2]), tokens.dtype, out_dtype)
+        self._core.run(
+            matrix(tokens, "x"), None if slots is None else matrix(slots, "ids"), y.matrix, stream_handle(stream)
+        )
+        return y.deliver(x)
+
+    def explain(self, tokens: int) -> str:
+        """The kernel that would run for a matrix that gets this many tokens."""
+        return self._core.explain(integer(tokens, "tokens", 64))
+
+
+class LinearGroup:
+    """Dense products of one input, which is quantized once, in one parallel region."""
+
+    def __init__(self, weights: Sequence[Operand], **options: Unpack[Options]) -> None:
+        if not isinstance(weights, Sequence):
+            raise ValueError(f"weights must be a list, not {type(weights).__name__}")
+        operands = [core_operand(one, f"weights[{index}]") for index, one in enumerate(weights)]
+        self._core = _core.LinearGroup(operands, core_options(options))
+        self._rows = [one.shape[-2] for one in weights]
+
+    def __call__(
+        self, x: Array, *, out: Sequence[Array] | None = None, out_dtype: Any = None, stream: int | None = None
+    ) -> tuple[Array, ...]:
+        """From [..., cols], an array [..., rows] for each matrix."""
+        tokens = floats(x, "x")
+        results = [
+            Result(one, (*tokens.shape[:-1], rows), tokens.dtype, out_dtype)
+            for one, rows in zip(several(out, len(self._rows)), self._rows, strict=True)
+        ]
+        self._core.run(matrix(tokens, "x"), [y.matrix for y in results], stream_handle(stream))
+        return tuple(y.deliver(x) for y in results)
+
+    def explain(self, tokens: int) -> str:
+        """The kernel for each matrix."""
+        return self._core.explain(integer(tokens, "tokens", 64))
