@@ -5,6 +5,7 @@ import os
 import shlex
 import subprocess
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +20,26 @@ class Timer:
         self.name = name
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0)
 
-    def ask(self, tokens: int) -> dict[str, Any] | None:
-        """Time one turn. None if the peer lacks the format or mode."""
-        assert self._process.stdin is not None and self._process.stdout is not None
+    def available(self) -> bool:
+        """Wait until the weights are ready. False if the peer lacks the format or mode."""
         try:
+            self.ask(1)
+        except SystemExit:
+            if self._process.returncode != UNAVAILABLE:
+                raise
+        return self._process.returncode is None
+
+    def ask(self, tokens: int) -> dict[str, Any]:
+        """Time one turn."""
+        assert self._process.stdin is not None and self._process.stdout is not None
+        with suppress(BrokenPipeError):  # its exit status says why
             self._process.stdin.write(b"%d\n" % tokens)
-        except BrokenPipeError:
-            pass  # its exit status says why
         for line in iter(self._process.stdout.readline, b""):
             if line.startswith(b"{"):
                 time.sleep(SETTLE_SECONDS)
                 answer: dict[str, Any] = json.loads(line)
                 return answer
-        if self._process.wait() == UNAVAILABLE:
-            return None
-        raise SystemExit(f"{self.name} ended with status {self._process.returncode}")
+        raise SystemExit(f"{self.name} ended with status {self._process.wait()}")
 
     def close(self) -> None:
         self._process.communicate()

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include "commands.hpp"
+#include "shapes.hpp"
 #include "support/system.hpp"
 #include "terminal.hpp"
 
@@ -19,6 +20,12 @@ Report info() {
                                    {"block_bytes", format.block_bytes()},
                                    {"bits_per_weight", bits}});
         table.push_back({format.name(), std::to_string(format.block_cols()), fmt::format("{:.2f}", bits)});
+    }
+    for (const NamedShape& shape : kShapes) {
+        json["shapes"][shape.name] = {{"hidden", shape.hidden},
+                                      {"intermediate", shape.intermediate},
+                                      {"experts", shape.experts},
+                                      {"top_k", shape.top_k}};
     }
     return {json,
             fmt::format("moeq {}\ncpu      {}\nthreads  {}\npaths    {} (using {})\ndevices  cpu\n\n{}", version(), cpu,

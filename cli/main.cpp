@@ -5,8 +5,8 @@
 #include <functional>
 
 #include "commands.hpp"
-#include "support/errors.hpp"
-#include "workloads.hpp"
+#include "shapes.hpp"
+#include "support/names.hpp"
 
 namespace moeq::cli {
 namespace {
@@ -45,7 +45,7 @@ void add_verify(CLI::App& command, VerifyArguments& arguments) {
 void add_bench(CLI::App& command, BenchArguments& arguments) {
     auto* file = command.add_option("file", arguments.file, "A GGUF file (default: a named shape)");
     command.add_option("--layer", arguments.layers, "Only these layers")->delimiter(',')->needs(file);
-    command.add_option("--shape", arguments.shape, shape_names())->capture_default_str()->excludes(file);
+    command.add_option("--shape", arguments.shape, list_names(kShapes))->capture_default_str()->excludes(file);
     command.add_option("--format", arguments.format, "Weight format (default: the shape's)")->excludes(file);
     command.add_option("--down-format", arguments.down_format, "Another format for down")->excludes(file);
     command.add_option("--skew", arguments.skew, "Zipf exponent of the routing (default: uniform)")

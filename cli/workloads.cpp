@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "shapes.hpp"
 #include "support/arithmetic.hpp"
 #include "support/names.hpp"
 #include "support/stopwatch.hpp"
@@ -17,33 +18,13 @@ namespace {
 /// Workloads rotate through at least this much, where they have the choice: more than any last-level cache.
 constexpr int64_t kPastTheCache = int64_t{1} << 30;
 
-struct NamedShape {
-    const char* name;
-    int hidden;
-    int intermediate;  ///< The rows, if dense.
-    int experts;       ///< 0: a dense matrix.
-    int top_k;
-    int layers;
-    const char* format;
-};
-
-constexpr NamedShape kShapes[] = {
-    {"qwen3-30b", 2048, 768, 128, 8, 48, "q4_k"},
-    {"fine-grained", 2560, 640, 512, 10, 1, "q4_0"},
-    {"gpt-oss-20b", 2880, 2880, 32, 4, 24, "mxfp4"},
-    {"deepseek-v3", 7168, 2048, 32, 8, 58, "q4_k"},  // 32 of its 256 experts
-    {"dense", 4096, 14336, 0, 1, 1, "q4_k"},
-};
-
-int64_t expert_bytes(const Weights& weights) { return std::ssize(weights.expert(0)); }
-
 /// What one slot costs.
 struct SlotCost {
     int64_t bytes = 0;
     int64_t operations = 0;
 
     void add(const Weights& weights) {
-        bytes += expert_bytes(weights);
+        bytes += std::ssize(weights.expert(0));
         operations += 2 * weights.shape.rows * weights.shape.cols;
     }
     Call call(std::span<const int32_t> ids, std::function<void(const CallOptions&)> run) const {
@@ -201,7 +182,5 @@ std::unique_ptr<Workload> make_workload(const BenchArguments& arguments, const O
     }
     return std::make_unique<SyntheticExperts>(shape, format, down, arguments.skew, options);
 }
-
-std::string shape_names() { return list_names(kShapes); }
 
 }  // namespace moeq::cli

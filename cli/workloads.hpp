@@ -38,7 +38,4 @@ class Workload {
 std::unique_ptr<Workload> make_workload(const BenchArguments& arguments, const Options& options,
                                         const Progress& progress);
 
-/// "qwen3-30b, ..."
-std::string shape_names();
-
 }  // namespace moeq::cli

@@ -1,0 +1,27 @@
+find_package(GTest CONFIG REQUIRED)
+include(GoogleTest)
+
+add_executable(moeq_tests
+    cpp/context_test.cpp
+    cpp/errors_test.cpp
+    cpp/experts_test.cpp
+    cpp/formats_test.cpp
+    cpp/hard_inputs_test.cpp
+    cpp/helpers.cpp
+    cpp/linear_test.cpp
+    cpp/plan_test.cpp
+    cpp/router_test.cpp
+    cpp/system_test.cpp
+)
+target_link_libraries(moeq_tests PRIVATE moeq_internal GTest::gmock GTest::gtest_main)
+target_compile_options(moeq_tests PRIVATE -O1)
+# The list of paths depends on the machine that runs the tests.
+gtest_discover_tests(moeq_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+
+add_executable(c_api_test c/c_api_test.c)
+target_link_libraries(c_api_test PRIVATE moeq)
+add_test(NAME c_api COMMAND c_api_test)
+
+# So that it is compiled with warnings and linted.
+add_library(example_objects OBJECT ../examples/run_layer.cpp)
+target_link_libraries(example_objects PRIVATE moeq)

@@ -202,7 +202,9 @@ class Linear:
         tokens = floats(x, "x")
         slots = None if ids is None else integers(ids, "ids")
         if slots is not None and tokens.shape[:-1] not in (slots.shape, slots.shape[:-1], (*slots.shape[:-1], 1)):
-            raise ValueError(f"x has shape {tokens.shape}, and must have a row for each token or slot of ids, {slots.shape}")
+            raise ValueError(
+                f"x has shape {tokens.shape}, and must have a row for each token or slot of ids, {slots.shape}"
+            )
         leading = tokens.shape[:-1] if slots is None else slots.shape
         y = Result(out, (*leading, self._shape[-2]), tokens.dtype, out_dtype)
         self._core.run(

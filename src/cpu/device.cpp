@@ -1,6 +1,5 @@
 #include "cpu/device.hpp"
 
-#include <omp.h>
 #include <pthread.h>
 
 #include "support/errors.hpp"
@@ -22,8 +21,8 @@ void run_openmp(int threads, int workers, void (*work)(void* job, int worker), v
     has_pool = true;
     // Always the whole team, since GNU OpenMP ends the threads that a smaller one leaves out. Inside another region
     // the team may still be a single thread.
-#pragma omp parallel num_threads(threads)
-    for (int worker = omp_get_thread_num(); worker < workers; worker += omp_get_num_threads()) work(job, worker);
+#pragma omp parallel for schedule(static, 1) num_threads(threads)
+    for (int worker = 0; worker < workers; ++worker) work(job, worker);
 }
 
 }  // namespace

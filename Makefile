@@ -1,0 +1,67 @@
+# Shortcuts around the CMake presets. On Debian and Ubuntu each target installs what it is missing.
+
+BUILD_PACKAGES := ca-certificates cmake g++ libcli11-dev libfmt-dev ninja-build nlohmann-json3-dev
+TEST_PACKAGES := git libgmock-dev libgtest-dev pkg-config python3-dev python3-venv qemu-user
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+BIN := .venv/bin
+C_FILES = $(shell find bench cli examples include python src tests -name '*.[ch]' -o -name '*.[ch]pp')
+
+.PHONY: build demo deps venv dev test sanitize lint format bench clean
+
+build: deps
+	cmake --preset release $(CMAKE_FLAGS)
+	cmake --build --preset release -j $(JOBS)
+
+demo: build
+	build/release/moeq verify
+	build/release/moeq bench
+
+deps:
+	@scripts/install-packages.sh $(BUILD_PACKAGES)
+
+venv: .venv/installed
+	@scripts/install-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES)
+
+.venv/installed: requirements-dev.txt
+	@scripts/install-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES)
+	python3 -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	touch $@
+
+dev: venv
+	cmake --preset dev $(CMAKE_FLAGS)
+	cmake --build --preset dev -j $(JOBS)
+
+test: dev
+	build/dev/moeq verify
+	build/dev/moeq bench --tokens 1,64
+	ctest --preset dev -j $(JOBS) --no-tests=error
+	PYTHONPATH=$(CURDIR)/build/dev/python $(BIN)/pytest $(PYTEST_FLAGS)
+
+sanitize: venv
+	cmake --preset sanitize $(CMAKE_FLAGS)
+	cmake --build --preset sanitize -j $(JOBS)
+	ctest --preset sanitize -j $(JOBS)
+
+# bench/peer_layer.cpp needs a peer's headers: `make lint GGML=llama.cpp/ggml/include` takes it in.
+lint: venv
+	$(BIN)/clang-format --dry-run -Werror $(C_FILES)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	cmake --preset dev $(CMAKE_FLAGS)
+	printf '%s\n' $(filter-out bench/%,$(filter %.c %.cpp,$(C_FILES))) | \
+		xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p build/dev
+	$(if $(GGML),$(BIN)/clang-tidy --quiet bench/peer_layer.cpp -- -std=c++20 -isystem $(GGML))
+
+format: venv
+	$(BIN)/clang-format -i $(C_FILES)
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+
+# make bench PEERS='--ik SOURCE BUILD --ggml SOURCE BUILD'
+bench: build venv
+	$(BIN)/python bench/compare.py $(PEERS)
+
+clean:
+	rm -rf build dist

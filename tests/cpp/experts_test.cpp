@@ -1,0 +1,169 @@
+#include <numeric>
+
+#include "helpers.hpp"
+
+namespace moeq::test {
+namespace {
+
+using validation::tolerance;
+
+class Layers : public OnEveryPath {
+  protected:
+    static void expect_accurate(const Problem& problem) {
+        const std::vector<double> want = problem.reference();
+        for (const Options& options : every_setting()) {
+            EXPECT_LT(relative_l2(problem.solve(options), want), tolerance(options.precision)) << describe(options);
+        }
+    }
+};
+MOEQ_ON_EVERY_PATH(Layers);
+
+TEST_P(Layers, AreAccurateInEveryFormat) {
+    for (const Format format : formats()) {
+        for (const int64_t tokens : {1, 40}) {
+            SCOPED_TRACE(testing::Message() << format.name() << ", " << tokens << " tokens");
+            expect_accurate(Problem(format, {6, 256, 512}, tokens, 3, rng_));
+        }
+    }
+}
+
+TEST_P(Layers, TakeADifferentFormatForEachProjection) {
+    const std::vector<Format> all = formats();
+    for (size_t i = 0; i < all.size(); ++i) {
+        SCOPED_TRACE(all[i].name());
+        expect_accurate(
+            Problem(all[i], all[(i + 3) % all.size()], all[(i + 7) % all.size()], {3, 256, 256}, 9, 2, rng_));
+    }
+}
+
+TEST_P(Layers, ApplyEveryActivationWithBiasesAndWithoutAGate) {
+    std::vector<Activation> activations = {{.gate_limit = 0.5F, .up_limit = 1}, {.output_limit = 0.5F}};
+    for (const char* name : {"silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglu_oai"}) {
+        activations.push_back(Activation::named(name));
+    }
+    const Floats biases = gaussian(int64_t{3} * (45 + 45 + 64), rng_);
+    const std::span all(biases);
+    for (const Activation& activation : activations) {
+        for (const int variant : {0, 1, 2}) {
+            SCOPED_TRACE(testing::Message() << "kind " << static_cast<int>(activation.kind) << ", variant " << variant);
+            Problem problem("q8_0", "q4_0", "f16", {3, 45, 64}, 20, 2, rng_);
+            problem.layer.experts = {activation, all.first(135), all.subspan(135, 135), all.last(192), variant == 1};
+            if (variant == 2) {
+                problem.layer.gate.reset();
+                problem.layer.experts.gate_bias = {};
+            }
+            expect_accurate(problem);
+        }
+    }
+}
+
+TEST_P(Layers, ActivationsHoldOverTheWholeRange) {
+    Floats x = {0, 1e-30F, -1e-30F, 1e18F, -1e18F};
+    for (int i = -2000; i <= 2000; ++i) x.push_back(static_cast<float>(i) / 16);
+    const Weights one = f32_weights({1, 1, 1}, {1});
+    for (const char* name : {"silu", "gelu", "gelu_tanh", "relu", "relu2"}) {
+        const LayerWeights layer{.up = one, .down = one, .experts = {Activation::named(name)}};
+        const Ids ids(x.size());
+        const Floats weights(x.size(), 1);
+        const Floats got = run(Experts(std::nullopt, one, one, layer.experts, {context()}), x, ids, weights);
+        const std::vector<double> want = validation::reference_experts(layer, x, ids, doubles(weights));
+        for (size_t i = 0; i < x.size(); ++i) {
+            ASSERT_NEAR(got[i], want[i], 1e-6 * std::max<double>(std::abs(want[i]), std::min(std::abs(x[i]), 1.0F)))
+                << name << " of " << x[i];
+        }
+    }
+}
+
+TEST_P(Layers, GiveTheSameBitsForAnyThreadCount) {
+    for (const int64_t tokens : {1, 30, 300}) {
+        const Problem problem("q4_k", "q4_k", "q5_0", {8, 96, 512}, tokens, 4, rng_);
+        const auto want = bits_of(problem.solve({context(1)}));
+        for (const int threads : {2, 3, 8, 33})
+            EXPECT_TRUE(bits_of(problem.solve({context(threads)})) == want) << threads;
+    }
+}
+
+TEST_P(Layers, GiveATokenTheSameBitsInAnyBatchIfAsked) {
+    for (const Format format : formats()) {
+        const Problem problem(format, {4, 256, 256}, 21, 2, rng_);
+        for (Options options : every_setting()) {
+            if (options.kernel != Kernel::automatic) continue;
+            options.batch_invariant = true;
+            const Experts experts = problem.build(options);
+            Floats alone = nans(std::ssize(problem.x));
+            for (int64_t t = 0; t < 21; ++t) {
+                experts(rows_of(problem.x, 256).slice(t, 1), rows_of(problem.ids, 2).slice(t, 1),
+                        rows_of(problem.weights, 2).slice(t, 1), rows_of(alone, 256).slice(t, 1));
+            }
+            EXPECT_TRUE(bits_of(alone) == bits_of(run(experts, problem.x, problem.ids, problem.weights)))
+                << format.name() << ", " << describe(options);
+        }
+    }
+}
+
+TEST_P(Layers, RunLongInputsInChunksAndInPlace) {
+    const Problem problem("q4_0", {5, 32, 64}, 5000, 2, rng_);
+    Floats rows = problem.x;
+    problem.build({context()})(rows_of(rows, 64), rows_of(problem.ids, 2), rows_of(problem.weights, 2),
+                               rows_of(rows, 64));
+    EXPECT_LT(relative_l2(rows, problem.reference()), 2e-2);
+    EXPECT_TRUE(rows == problem.solve({context()}));
+}
+
+TEST_P(Layers, TakeThousandsOfExpertsAndSixtyFourSlots) {
+    const Problem problem("q8_0", {4096, 32, 32}, 3, 64, rng_);
+    EXPECT_LT(relative_l2(problem.solve({context()}), problem.reference()), 2e-2);
+}
+
+TEST_P(Layers, TakeNoTokensAndNoSlots) {
+    const Experts experts = Problem("q8_0", {2, 32, 32}, 1, 1, rng_).build({context()});
+    const Floats x(32, 1);
+    Floats y = nans(32);
+    experts({nullptr, DType::f32, 0, 32}, {nullptr, DType::i32, 0, 2}, {nullptr, DType::f32, 0, 2},
+            {nullptr, DType::f32, 0, 32});
+    experts(rows_of(x, 32), {nullptr, DType::i32, 1, 0}, {nullptr, DType::f32, 1, 0}, rows_of(y, 32));
+    EXPECT_THAT(y, testing::Each(0));
+}
+
+TEST_P(Layers, ReadStridedSeparateAndPackedExpertsAlike) {
+    const Problem problem("q4_0", {3, 32, 64}, 7, 2, rng_);
+    const Floats want = problem.solve({context()});
+    std::vector<std::byte> fused(1);  // and off any alignment
+    for (int64_t e = 0; e < 3; ++e) {
+        for (const Weights& w : {problem.layer.gate.value(), problem.layer.up}) {
+            fused.insert(fused.end(), w.expert(e).begin(), w.expert(e).end());
+        }
+    }
+    const int64_t half = std::ssize(problem.layer.up.expert(0));
+    const Weights gate{"q4_0", {3, 32, 64}, std::span(fused).subspan(1), 2 * half};
+    Weights up{"q4_0", {3, 32, 64}};
+    for (int64_t e = 0; e < 3; ++e) up.expert_data.push_back(std::span(fused).subspan(1 + (2 * e + 1) * half, half));
+    for (const bool repack : {true, false}) {
+        const Experts experts(gate, up, problem.layer.down.pack(), {}, {.context = context(), .repack = repack});
+        EXPECT_EQ(run(experts, problem.x, problem.ids, problem.weights), want);
+    }
+}
+
+TEST_P(Layers, AWholeBlockRoutesAsFloat64Does) {
+    for (const bool normalize : {true, false}) {
+        Problem problem("q8_0", {9, 32, 96}, 2100, 3, rng_);
+        problem.layer.routing.normalize = normalize;
+        const Layer layer(problem.layer, {context(), Precision::f32});
+        const ConstMatrix x = rows_of(problem.x, 96);
+        layer.route(x, rows_of(problem.ids, 3), rows_of(problem.weights, 3));
+        EXPECT_LT(relative_l2(problem.weights, validation::reference_routing(problem.layer, problem.x, problem.ids)),
+                  1e-6);
+        Floats y = nans(std::ssize(problem.x));
+        StageTimes times;
+        layer(x, rows_of(y, 96), {.times = &times});
+        EXPECT_LT(relative_l2(y, problem.reference()), 1e-5);
+        EXPECT_THAT((std::vector{times.route, times.plan, times.quantize, times.gate_up, times.down}),
+                    testing::Each(testing::Gt(0)));
+
+        std::swap(problem.ids[0], problem.ids[2]);
+        EXPECT_TRUE(std::isnan(validation::reference_routing(problem.layer, problem.x, problem.ids)[0]));
+    }
+}
+
+}  // namespace
+}  // namespace moeq::test

@@ -1,0 +1,40 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from models import Model
+
+
+@pytest.fixture(scope="session")
+def source_dir():
+    return Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="session")
+def build_dir(source_dir):
+    return Path(os.environ.get("MOEQ_BUILD_DIR", source_dir / "build/dev"))
+
+
+@pytest.fixture(scope="session")
+def cli(build_dir):
+    """Runs the command, and checks its exit status."""
+
+    def run(*arguments, status=0, before=(), **keywords):
+        command = [*before, build_dir / "moeq", *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False, **keywords)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def model():
+    return Model()
+
+
+@pytest.fixture(scope="session")
+def model_file(model, tmp_path_factory):
+    return model.write(tmp_path_factory.mktemp("modèle with spaces") / "model.gguf")

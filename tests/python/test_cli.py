@@ -1,0 +1,140 @@
+import json
+import os
+import pty
+import subprocess
+
+import numpy as np
+import pytest
+
+import moeq
+from models import Model, relative_l2
+
+ERROR = 2
+
+
+def test_info(cli):
+    info = json.loads(cli("info", "--json").stdout)
+    assert (info["version"], info["isas"]) == (moeq.__version__, moeq.isas())
+    assert [format["name"] for format in info["formats"]] == moeq.formats()
+    assert "q4_k" in cli("info").stdout
+
+
+def test_inspect(cli, model, model_file):
+    report = json.loads(cli("inspect", model_file, "--json").stdout)
+    assert (report["architecture"], report["files"]) == ("qwen3moe", [str(model_file)])
+    assert [layer["layer"] for layer in report["layers"]] == [0, 2]
+    assert report["layers"][0]["down"] == {"format": "q5_0", "shape": [6, 256, 64]}
+    expert_bytes = sum(data.nbytes for name, (data, _) in model.tensors.items() if "_exps" in name)
+    assert report["packed_bytes"] == expert_bytes + 2 * 32 * 256 * 4  # each router is padded to a panel
+    assert "q4_k  q4_k  q5_0" in cli("inspect", model_file).stdout
+
+
+def test_a_file_name_stays_text(cli, model, tmp_path):
+    path = model.write(tmp_path / os.fsdecode(b"a\x1b[2J\xff.gguf"))
+    assert "a\\x1b[2J\\xff.gguf" in cli("inspect", path).stdout
+    assert json.loads(cli("inspect", path, "--json").stdout)["files"][0].endswith("a\x1b[2J\ufffd.gguf")
+
+
+@pytest.fixture
+def run(cli, model_file, tmp_path):
+    """Runs layer 2 on an array, or on bytes."""
+
+    def run(x, *flags, output=tmp_path / "y.npy", status=0):
+        if isinstance(x, bytes):
+            (tmp_path / "x.npy").write_bytes(x)
+        else:
+            np.save(tmp_path / "x.npy", x)
+        done = cli(
+            "run", model_file, "--layer", 2, "--input", tmp_path / "x.npy", "--output", output, *flags, status=status
+        )
+        return done.stderr if status else np.load(output)
+
+    return run
+
+
+def test_run(run, model):
+    x = model.tokens(12)
+    y = run(x, "--precision", "f32", "--no-repack", "--threads", 3)
+    assert y.dtype == np.float32 and relative_l2(y, model.output(2, x)) < 1e-5
+    assert run(x.astype(np.float16)).dtype == np.float16
+
+
+def test_run_takes_arrays_as_people_save_them(run, model):
+    x = model.tokens(12)
+    y = run(x)
+    for same in (x.astype(np.float64), x.astype(">f4"), np.asfortranarray(x)):
+        assert np.array_equal(run(same), y)
+    assert np.array_equal(run(np.asfortranarray(x.reshape(3, 4, -1))), y.reshape(3, 4, -1))
+    assert np.array_equal(run(x[0]), y[0])
+    assert run(x[:0]).shape == (0, 256)
+
+
+def test_a_failed_run_names_the_cause_and_loses_nothing(run, model, model_file, tmp_path):
+    x = model.tokens()
+    y = run(x)
+    saved = (tmp_path / "x.npy").read_bytes()
+    assert "x.npy: is cut short" in run(saved[:-1], status=ERROR)
+    assert "x.npy: is not a .npy file" in run(b"1.0, 2.0, 3.0, 4.0\n", status=ERROR)
+    assert "x.npy: holds '<i8'" in run(x.astype(np.int64), status=ERROR)
+    assert "hidden size is 256" in run(x[:, :100], status=ERROR)
+    assert "cannot write" in run(x, output=tmp_path / "absent/y.npy", status=ERROR)
+    assert "model's own file" in run(x, output=model_file, status=ERROR)
+    assert np.array_equal(np.load(tmp_path / "y.npy"), y)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["x.npy", "y.npy"]
+
+
+def test_verify_checks_every_format_path_and_precision(cli):
+    report = json.loads(cli("verify", "--json", "--tokens", 8).stdout)
+    checked = {(check["format"], check["isa"], check["precision"]) for check in report["checks"]}
+    assert len(checked) == len(moeq.formats()) * len(moeq.isas()) * 2
+    assert report["passed"] and all(0 < check["error"] < check["tolerance"] for check in report["checks"])
+
+
+def test_verify_fails_on_a_layer_that_is_not_right(cli, model_file, tmp_path):
+    done = cli("verify", model_file)
+    assert " 0 failed" in done.stdout and done.stderr == ""
+    model = Model()
+    model.tensors["blk.2.ffn_up_exps.weight"][0][:, 0, :2] = 0xFF  # a scale of NaN in each expert
+    report = json.loads(cli("verify", model.write(tmp_path / "m.gguf"), "--json", status=1).stdout)
+    assert {(check["layer"], check["passed"]) for check in report["checks"]} == {(0, True), (2, False)}
+
+
+def test_progress_shows_on_a_terminal(build_dir, model_file):
+    screen, terminal = pty.openpty()
+    subprocess.run([build_dir / "moeq", "verify", model_file], stdout=subprocess.DEVNULL, stderr=terminal, check=True)
+    assert b"[2/2] verifying layer 2" in os.read(screen, 4096)
+    os.close(screen)
+    os.close(terminal)
+
+
+def test_bench_figures_agree_with_each_other(cli, model_file):
+    report = json.loads(cli("bench", model_file, "--tokens", "1,5", "--seconds", 0, "--json").stdout)
+    for tokens, result in zip((1, 5), report["results"], strict=True):
+        assert result["gflops"] * result["ms"] * 1e6 == pytest.approx(tokens * 2 * 6 * 256 * 64)
+        assert result["tokens_per_second"] == pytest.approx(1e3 * tokens / (2 * result["ms"]))
+        assert result["read_share"] == pytest.approx(result["gbps"] / report["ceilings"]["read_gbps"])
+        assert 0 < sum(result["stage_ms"].values()) <= result["ms"]
+
+
+def test_paced_bench_answers_each_line(cli):
+    lines = cli("bench", "--format", "iq2_xxs", "--paced", "--seconds", 0, input="1\n0\n").stdout.splitlines()
+    timing, ceilings = map(json.loads, lines)
+    assert timing["gbps"] * timing["ms"] * 1e6 == pytest.approx(8 * 3 * 2048 * 768 * 66 / 256)
+    assert ceilings["arithmetic"] == ceilings["int8_gops"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Usage"),
+        (["frobnicate"], "frobnicate"),
+        (["inspect", "absent.gguf"], "absent.gguf: No such file"),
+        (["bench", "--shape", "huge"], "shape 'huge'"),
+        (["bench", "--shape", "gpt-oss-20b", "--format", "q4_k"], "multiple of 256 columns, not 2880"),
+        (["bench", "--tokens", "0"], "--tokens"),
+        (["verify", "--format", "q9"], "format 'q9'"),
+        (["verify", "--device", "cuda"], "device 'cuda'"),
+    ],
+)
+def test_bad_usage_is_named(cli, arguments, message):
+    assert message in cli(*arguments, status=ERROR).stderr

@@ -1,0 +1,88 @@
+"""Decoding, against the `gguf` package and `ml_dtypes`."""
+
+import subprocess
+import sys
+
+import gguf
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import moeq
+from models import decode, experts_output, random_tensor, relative_l2
+
+GGUF_FORMATS = [format for format in moeq.formats() if format != "fp8_block"]
+
+
+def block_cols(format):
+    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format.upper()]][0]
+
+
+def assert_same_bits(got, want):
+    assert np.array_equal(np.isnan(got), np.isnan(want))
+    assert np.array_equal(got.view(np.uint32)[~np.isnan(got)], want.view(np.uint32)[~np.isnan(want)])
+
+
+@pytest.mark.parametrize("format", GGUF_FORMATS)
+def test_any_bytes_decode_as_in_gguf(format):
+    shape = (3, 200, 1024)
+    byte_shape = gguf.quant_shape_to_byte_shape(shape, gguf.GGMLQuantizationType[format.upper()])
+    data = np.random.default_rng(1).integers(0, 256, byte_shape, np.uint8)
+    with np.errstate(all="ignore"):
+        assert_same_bits(moeq.Weights(data, format, shape).dequantize(), decode(data, format))
+
+
+@pytest.mark.parametrize("block", [None, (32, 64)])
+def test_fp8_decodes_as_in_ml_dtypes(block):
+    rng = np.random.default_rng(1)
+    rows, cols = block or (128, 128)
+    codes = rng.integers(0, 256, (2, 200, 300), np.uint8).view(ml_dtypes.float8_e4m3fn)
+    scales = rng.uniform(0.5, 2, (2, -(-200 // rows), -(-300 // cols))).astype(np.float32)
+    weights = moeq.Weights(codes, "fp8_block", codes.shape, scales=scales, block=block)
+    want = codes.astype(np.float32) * scales.repeat(rows, 1).repeat(cols, 2)[:, :200, :300]
+    assert_same_bits(weights.dequantize(), want)
+    assert np.array_equal(weights.scales, scales)
+
+
+@pytest.mark.parametrize("isa", moeq.isas())
+def test_kernels_decode_every_mxfp4_exponent(isa):
+    data = np.random.default_rng(1).integers(0, 256, (252, 17), np.uint8)
+    data[:, 0] = np.arange(252)  # 0 and 1 are subnormal; from 252 on, the largest weights near the end of f32
+    got = moeq.Linear(moeq.Weights(data, "mxfp4", (252, 32)), precision="f32", isa=isa)(np.eye(32, dtype=np.float32))
+    assert np.array_equal(got.T, decode(data, "mxfp4"))
+
+
+def test_codebooks_are_what_their_script_prints(source_dir):
+    printed = subprocess.check_output([sys.executable, source_dir / "scripts/generate_codebooks.py"], text=True)
+    assert printed == (source_dir / "src/formats/codebooks.hpp").read_text()
+
+
+@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@given(st.data())
+def test_any_layer_matches_numpy(data):
+    rng = np.random.default_rng(data.draw(st.integers(0, 1000)))
+    gate_up, down = (data.draw(st.sampled_from(GGUF_FORMATS)) for _ in range(2))
+    hidden, inner = (
+        block_cols(format) * data.draw(st.integers(1, 2) if block_cols(format) == 256 else st.integers(3, 40))
+        for format in (gate_up, down)
+    )
+    experts, tokens, slots = (data.draw(st.integers(1, most)) for most in (4, 30, 4))
+    banks = [(gate_up, (experts, inner, hidden))] * 2 + [(down, (experts, hidden, inner))]
+    tensors = [(random_tensor(rng, format, shape), format, shape) for format, shape in banks]
+    x = rng.normal(size=(tokens, hidden)).astype(np.float32)
+    ids = rng.integers(-1, experts, (tokens, slots))
+    ids[0, 0] = 0
+    weights = rng.uniform(0.1, 1, ids.shape).astype(np.float32)
+    options = {
+        "isa": data.draw(st.sampled_from(moeq.isas())),
+        "precision": data.draw(st.sampled_from(["int8", "f32"])),
+        "threads": data.draw(st.integers(1, 5)),
+        "repack": data.draw(st.booleans()),
+    }
+    got = moeq.Experts(*(moeq.Weights(*tensor) for tensor in tensors), **options)(x, ids, weights)
+    want = experts_output(*(decode(*tensor[:2]) for tensor in tensors), x, ids, weights)
+    # The error of a few values scatters too widely for the bound on int8, which is a promise about many.
+    limit = 1e-5 if options["precision"] == "f32" else 2e-2 if min(hidden, inner) >= 64 else 6e-2
+    assert relative_l2(got, want) < limit
