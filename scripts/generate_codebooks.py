@@ -41,7 +41,7 @@ def print_table(comment: str, name: str, entries: list[int]) -> None:
 
 
 def main() -> None:
-    IQ2_XXS.init_grid()
+    IQ2_XXS.init_grid()  # type: ignore[no-untyped-call]
     assert IQ2_XXS.grid is not None
     levels = [[IQ2_XXS.grid_map.index(int(value)) for value in row] for row in IQ2_XXS.grid.reshape(-1, 8)]
     print(HEADER)

@@ -1,4 +1,4 @@
-# One object for each instruction set. Only these get its flags, and they export nothing but their table.
+# One object for each instruction set. Only these get its flags, and they export no code.
 add_library(moeq_paths OBJECT)
 function(moeq_add_path name)
     target_sources(moeq_paths PRIVATE cpu/paths/${name}.cpp)

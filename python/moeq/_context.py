@@ -88,8 +88,9 @@ class Options(TypedDict, total=False):
 def core_context(options: Options) -> _core.Context:
     context = options.get("context")
     if context is None:
-        get = options.get
-        return _make_context(True, get("threads"), get("device"), get("partitions"), get("isa"))
+        return _make_context(
+            True, options.get("threads"), options.get("device"), options.get("partitions"), options.get("isa")
+        )
     if not isinstance(context, Context):
         raise ValueError(f"context must be a moeq.Context, not {type(context).__name__}")
     for name in ("threads", "device", "partitions", "isa"):

@@ -29,16 +29,23 @@ bool plausible(std::span<const float> values, float rms) {
 }
 
 /// Draws random bytes and keeps the blocks that decode to plausible weights, which needs no knowledge of the format.
+/// Few blocks pass, so each draw starts from the last that did, and flips a quarter of its bits.
 std::vector<std::byte> draw_pool(Format format, float rms) {
     Rng rng(format.info().index());
     std::vector<std::byte> pool;
     std::vector<uint64_t> block(ceil_div(format.block_bytes(), 8));
+    std::vector<uint64_t> kept(block.size());
     std::vector<float> values(format.block_cols());
     while (std::ssize(pool) < kPoolBytes) {
-        std::generate(block.begin(), block.end(), std::ref(rng));
+        for (size_t i = 0; i < block.size(); ++i) {
+            const uint64_t flips = rng();
+            block[i] = pool.empty() ? flips : kept[i] ^ (flips & rng());
+        }
         format.info().decode_row(reinterpret_cast<const uint8_t*>(block.data()), std::ssize(values), values.data());
         const auto bytes = std::as_bytes(std::span(block)).first(format.block_bytes());
-        if (plausible(values, rms)) pool.insert(pool.end(), bytes.begin(), bytes.end());
+        if (!plausible(values, rms)) continue;
+        pool.insert(pool.end(), bytes.begin(), bytes.end());
+        kept = block;
     }
     return pool;
 }

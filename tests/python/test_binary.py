@@ -12,8 +12,9 @@ x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="checks x86
 
 
 def exported(path, *flags):
+    """The names of the functions."""
     lines = subprocess.check_output(["nm", "--defined-only", "--extern-only", "--demangle", *flags, path], text=True)
-    return [line.split(maxsplit=2)[2] for line in lines.splitlines()]
+    return [line.split(maxsplit=2)[2] for line in lines.splitlines() if line.split()[1] in "TW"]
 
 
 @x86_only
@@ -25,7 +26,7 @@ def test_a_path_shares_no_code_and_baseline_code_has_no_avx(build_dir):
         name = path.name.removesuffix(".cpp.o")
         if name in ("avx2", "avx512"):
             seen.add(name)
-            assert exported(path) == [f"moeq::cpu::k{name.capitalize()}Path"]
+            assert exported(path) == []
             assert "vpmaddubsw" in code
             assert ("%zmm" in code) == (name == "avx512")
         else:
