@@ -4,6 +4,8 @@ BUILD_PACKAGES := ca-certificates cmake g++ libcli11-dev libfmt-dev ninja-build 
 TEST_PACKAGES := git libgmock-dev libgtest-dev pkg-config python3-dev python3-venv qemu-user
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := .venv/bin
+# clang-tidy brings no omp.h, and GCC's uses a form of an attribute that it does not know.
+GCC_OPENMP_HEADER = --extra-arg=-idirafter$(shell g++ -print-file-name=include) '--extra-arg=-D__malloc__(...)='
 C_FILES = $(shell find bench cli examples include python src tests -name '*.[ch]' -o -name '*.[ch]pp')
 
 .PHONY: build demo deps venv dev test sanitize lint format bench clean
@@ -51,7 +53,7 @@ lint: venv
 	$(BIN)/mypy
 	cmake --preset dev $(CMAKE_FLAGS)
 	printf '%s\n' $(filter-out bench/%,$(filter %.c %.cpp,$(C_FILES))) | \
-		xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p build/dev
+		xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p build/dev $(GCC_OPENMP_HEADER)
 	$(if $(GGML),$(BIN)/clang-tidy --quiet bench/peer_layer.cpp -- -std=c++20 -isystem $(GGML))
 
 format: venv

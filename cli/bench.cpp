@@ -102,10 +102,10 @@ void answer_lines(Workload& workload, CeilingMeter& meter, double seconds) {
     for (int tokens = 0; std::cin >> tokens;) {
         require(tokens >= 0 && tokens <= kMostTokens, "a token count must be from 0 to ", kMostTokens);
         if (tokens == 0) {
-            std::cout << to_json(meter.measure(3), workload) << std::endl;
+            std::cout << to_json(meter.measure(3), workload) << '\n' << std::flush;
         } else {
-            std::cout << to_json(timers.try_emplace(tokens, workload, tokens).first->second.measure(seconds, 1))
-                      << std::endl;
+            std::cout << to_json(timers.try_emplace(tokens, workload, tokens).first->second.measure(seconds, 1)) << '\n'
+                      << std::flush;
         }
     }
     require(std::cin.eof(), "each line of input must be a token count");
@@ -162,16 +162,20 @@ Report bench(const BenchArguments& arguments) {
                        {"threads", context.threads()},
                        {"model_layers", workload->model_layers},
                        {"pack_gbps", options.repack ? Json(pack_gbps) : Json()},
+                       {"may_be_cached", workload->may_be_cached},
                        {"scratch_bytes", context.scratch_bytes()},
                        {"ceilings", limits},
                        {"results", results}};
     return {json,
             fmt::format("{}\n{}, {} threads, {}\nCeilings: read {:.1f} GB/s, int8 {:.0f} GOP/s, f32 {:.0f} GFLOP/s"
-                        "\n\n{}\nTimes are milliseconds for one layer; tokens/s is through {} of them.\n",
+                        "\n\n{}\nTimes are milliseconds for one layer; tokens/s is through {} of them.\n{}",
                         workload->description, context.isa(), context.threads(),
                         options.repack ? fmt::format("packed at {:.1f} GB/s", pack_gbps) : "not repacked",
                         ceilings.read_gbps, ceilings.int8_gops, ceilings.f32_gflops, tabulate(results),
-                        workload->model_layers)};
+                        workload->model_layers,
+                        workload->may_be_cached
+                            ? "These layers are small enough to stay in cache, which a whole model may not.\n"
+                            : "")};
 }
 
 }  // namespace moeq::cli

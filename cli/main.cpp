@@ -14,8 +14,27 @@ namespace {
 constexpr int kCheckFailed = 1;
 constexpr int kError = 2;
 
+/// CLI11 would read "010" as octal, and nothing as 0.
+const CLI::Validator kDecimal(
+    [](std::string& text) -> std::string {
+        if (text.empty() || text.find_first_not_of("0123456789") != std::string::npos) {
+            return concat(quote(text), " is not a whole number");
+        }
+        text.erase(0, std::min(text.find_first_not_of('0'), text.size() - 1));
+        return {};
+    },
+    "");
+
+template <class Value>
+CLI::Option* add_number(CLI::App& command, const char* name, Value& value, const char* help) {
+    return command.add_option(name, value, help)->transform(kDecimal);
+}
+
+/// Separated by commas, so that a file may follow.
+CLI::Option* as_list(CLI::Option* option) { return option->delimiter(',')->allow_extra_args(false); }
+
 void add_operator_flags(CLI::App& command, OperatorFlags& flags) {
-    command.add_option("--threads", flags.threads, "Threads (default: the physical cores allowed)");
+    add_number(command, "--threads", flags.threads, "Threads (default: the physical cores allowed)");
     command.add_option("--device", flags.device, "Device")->capture_default_str();
     command.add_option("--isa", flags.isa, "CPU path, as `moeq info` lists them");
     command.add_option("--precision", flags.precision, "auto, int8 or f32")->capture_default_str();
@@ -26,7 +45,7 @@ void add_operator_flags(CLI::App& command, OperatorFlags& flags) {
 
 void add_run(CLI::App& command, RunArguments& arguments) {
     command.add_option("file", arguments.file, "A GGUF file, or any shard of one")->required();
-    command.add_option("--layer", arguments.layer, "The layer's number")->required();
+    add_number(command, "--layer", arguments.layer, "The layer's number")->required();
     command.add_option("--input", arguments.input, "A .npy array of floats, [..., hidden]")->required();
     command.add_option("--output", arguments.output, "The .npy file to write, shaped like the input")->required();
     add_operator_flags(command, arguments.flags);
@@ -34,9 +53,9 @@ void add_run(CLI::App& command, RunArguments& arguments) {
 
 void add_verify(CLI::App& command, VerifyArguments& arguments) {
     auto* file = command.add_option("file", arguments.file, "A GGUF file (default: a built-in layer in every format)");
-    command.add_option("--layer", arguments.layers, "Only these layers")->delimiter(',')->needs(file);
-    command.add_option("--format", arguments.formats, "Only these formats")->delimiter(',')->excludes(file);
-    command.add_option("--tokens", arguments.tokens, "Tokens")
+    as_list(add_number(command, "--layer", arguments.layers, "Only these layers"))->needs(file);
+    as_list(command.add_option("--format", arguments.formats, "Only these formats"))->excludes(file);
+    add_number(command, "--tokens", arguments.tokens, "Tokens")
         ->check(CLI::Range(1, kMostTokens))
         ->capture_default_str();
     add_operator_flags(command, arguments.flags);
@@ -44,15 +63,14 @@ void add_verify(CLI::App& command, VerifyArguments& arguments) {
 
 void add_bench(CLI::App& command, BenchArguments& arguments) {
     auto* file = command.add_option("file", arguments.file, "A GGUF file (default: a named shape)");
-    command.add_option("--layer", arguments.layers, "Only these layers")->delimiter(',')->needs(file);
+    as_list(add_number(command, "--layer", arguments.layers, "Only these layers"))->needs(file);
     command.add_option("--shape", arguments.shape, list_names(kShapes))->capture_default_str()->excludes(file);
     command.add_option("--format", arguments.format, "Weight format (default: the shape's)")->excludes(file);
     command.add_option("--down-format", arguments.down_format, "Another format for down")->excludes(file);
     command.add_option("--skew", arguments.skew, "Zipf exponent of the routing (default: uniform)")
         ->check(CLI::Range(0.0, 3.0))
         ->excludes(file);
-    command.add_option("--tokens", arguments.tokens, "Token counts")
-        ->delimiter(',')
+    as_list(add_number(command, "--tokens", arguments.tokens, "Token counts"))
         ->check(CLI::Range(1, kMostTokens))
         ->capture_default_str();
     command.add_option("--seconds", arguments.seconds, "Time spent on each token count")

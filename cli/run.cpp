@@ -16,6 +16,8 @@ Report run(const RunArguments& arguments) {
         std::error_code missing;
         require(!std::filesystem::equivalent(file, arguments.output, missing), "--output is the model's own file");
     }
+
+    require(arguments.output != "/dev/stdout", "--output is standard output, where the summary goes");
     Array tokens = read_npy(arguments.input);
     const Matrix rows = tokens.matrix();
     require(rows.cols == hidden, printable(arguments.input), " has ", rows.cols, " values in its last dimension, and ",

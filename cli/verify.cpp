@@ -56,7 +56,8 @@ std::vector<Subject> subjects(const VerifyArguments& arguments) {
 /// Each path with each precision, unless the flags or MOEQ_ISA name one.
 std::vector<OperatorFlags> settings(const OperatorFlags& flags) {
     const Options given = flags.options();
-    const bool one_path = !flags.isa.empty() || std::getenv("MOEQ_ISA") != nullptr;
+    const char* forced = std::getenv("MOEQ_ISA");
+    const bool one_path = !flags.isa.empty() || (forced != nullptr && *forced != '\0');
     std::vector<OperatorFlags> all;
     for (const std::string& isa : one_path ? std::vector<std::string>{given.context.isa()} : isas()) {
         OperatorFlags setting = flags;

@@ -47,7 +47,7 @@ class SyntheticExperts : public Workload {
     SyntheticExperts(const NamedShape& shape, Format format, Format down_format, double skew, const Options& options)
         : shape_(shape), skew_(skew) {
         const auto bank = [&](Format bank_format, int64_t rows, int64_t cols) -> Operand {
-            const Weights weights = validation::random_weights(bank_format, {shape.experts, rows, cols}, rng_);
+            Weights weights = validation::random_weights(bank_format, {shape.experts, rows, cols}, rng_);
             cost_.add(weights);
             if (!options.repack) return weights;
             return timed_build(*this, weights.packed_bytes(), options, [&] { return weights.pack(options.context); });
@@ -118,9 +118,11 @@ class ModelLayers : public Workload {
     ModelLayers(const Checkpoint& model, std::vector<int> numbers, const Options& options, const Progress& progress) {
         model_layers = std::ssize(model.moe_layers());
         if (numbers.empty()) numbers = sample(model);
+        int64_t held = 0;
         for (const int number : numbers) {
             progress.show(concat("loading layer ", number), layers_.size(), numbers.size());
             const LayerWeights weights = model.weights(number);
+            held += weights.packed_bytes();
             SlotCost cost;
             if (weights.gate) cost.add(*weights.gate);
             cost.add(weights.up);
@@ -129,6 +131,7 @@ class ModelLayers : public Workload {
             layers_.emplace_back(timed_build(*this, weights.packed_bytes(), options, build), cost);
         }
         timed_layers = std::ssize(layers_);
+        may_be_cached = held < kPastTheCache / 4;
         description =
             fmt::format("{}: {} of its {} MoE layers in turn", model.architecture(), timed_layers, model_layers);
         kernels = layers_[0].first.explain(1);
@@ -150,8 +153,8 @@ class ModelLayers : public Workload {
     static std::vector<int> sample(const Checkpoint& model) {
         const std::vector<int>& all = model.moe_layers();
         const int64_t count = std::min(std::ssize(all), ceil_div(kPastTheCache, model.weights(all[0]).packed_bytes()));
-        std::vector<int> numbers;
-        for (int64_t i = 0; i < count; ++i) numbers.push_back(all[(2 * i + 1) * std::ssize(all) / (2 * count)]);
+        std::vector<int> numbers(count);
+        for (int64_t i = 0; i < count; ++i) numbers[i] = all[(2 * i + 1) * std::ssize(all) / (2 * count)];
         return numbers;
     }
 

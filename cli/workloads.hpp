@@ -33,6 +33,8 @@ class Workload {
     int64_t timed_layers = 1;
     int64_t packed_bytes = 0;
     double pack_seconds = 0;
+    /// Too few weights to be sure that they come from DRAM.
+    bool may_be_cached = false;
 };
 
 std::unique_ptr<Workload> make_workload(const BenchArguments& arguments, const Options& options,

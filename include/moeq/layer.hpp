@@ -41,6 +41,7 @@ class MOEQ_API Layer {
     void operator()(ConstMatrix x, ConstMatrix token_ids, Matrix y, const CallOptions& call = {}) const;
     /// The routing alone. ids and weights: [tokens, top_k].
     void route(ConstMatrix x, Matrix ids, Matrix weights, const CallOptions& call = {}) const;
+    void route(ConstMatrix x, ConstMatrix token_ids, Matrix ids, Matrix weights, const CallOptions& call = {}) const;
 
     const Router& router() const;
     const Experts& experts() const;

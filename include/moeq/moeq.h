@@ -241,11 +241,11 @@ MOEQ_API void moeq_layer_free(moeq_layer* layer);
 /* Experts, intermediate size, hidden size. */
 MOEQ_API moeq_shape moeq_layer_shape(const moeq_layer* layer);
 MOEQ_API int32_t moeq_layer_top_k(const moeq_layer* layer);
-/* token_ids may be null. */
+/* In both, token_ids may be null. */
 MOEQ_API moeq_status moeq_layer_run(const moeq_layer* layer, moeq_const_matrix x, const moeq_const_matrix* token_ids,
                                     moeq_matrix y, const moeq_call_options* call);
-MOEQ_API moeq_status moeq_layer_route(const moeq_layer* layer, moeq_const_matrix x, moeq_matrix ids,
-                                      moeq_matrix weights, const moeq_call_options* call);
+MOEQ_API moeq_status moeq_layer_route(const moeq_layer* layer, moeq_const_matrix x, const moeq_const_matrix* token_ids,
+                                      moeq_matrix ids, moeq_matrix weights, const moeq_call_options* call);
 MOEQ_API size_t moeq_layer_explain(const moeq_layer* layer, int64_t tokens, char* text, size_t capacity);
 
 /* NOLINTEND(modernize-use-using, modernize-redundant-void-arg) */

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -43,6 +44,8 @@ class MOEQ_API Router {
     /// logits: [tokens, experts]. ids and weights: [tokens, top_k].
     void operator()(ConstMatrix logits, Matrix ids, Matrix weights, const CallOptions& call = {}) const;
     const RouterConfig& config() const;
+    /// The kernel that would run.
+    std::string explain(int64_t tokens) const;
 
   private:
     struct State;

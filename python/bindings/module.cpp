@@ -142,6 +142,7 @@ NB_MODULE(_core, module) {
         return names;
     });
     module.def("format_name", [](std::string_view format) { return Format(format).name(); });
+    module.def("block_bytes", [](std::string_view format) { return Format(format).block_bytes(); });
     module.def("supports", [](std::string_view format, std::string_view device) { return supports(format, device); });
     python::bind_errors(module);
     python::bind_arrays(module);

@@ -70,7 +70,8 @@ void bind_operators(nb::module_& module) {
     const auto optional = nb::arg().none();
     nb::class_<Router>(module, "Router")
         .def_static("make", make_router, given, given, given, optional, given, given, given, given, given)
-        .def("run", run_router, WithoutGil());
+        .def("run", run_router, WithoutGil())
+        .def("explain", &Router::explain);
     nb::class_<Experts>(module, "Experts")
         .def_static("make", make_experts, optional, given, given, given, optional, optional, optional, given, given,
                     WithoutGil())

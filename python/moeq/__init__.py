@@ -1,6 +1,6 @@
 """Kernels for the expert layers of quantized mixture-of-experts models."""
 
-from moeq import _core
+from moeq import _context, _core
 from moeq._checkpoint import Checkpoint, Layer, LayerWeights
 from moeq._context import Context, Options
 from moeq._core import FileFormatError, UnsupportedError
@@ -41,4 +41,4 @@ def isas() -> list[str]:
 
 def supports(format: str, device: str = "cpu") -> bool:
     """Whether this build has kernels for the format on the device."""
-    return format.lower() in formats() and _core.supports(format, device)
+    return _context.text(format, "format").lower() in formats() and _core.supports(format, str(device))

@@ -33,6 +33,8 @@ def to_numpy(value: Array, name: str, *, writable: bool = False) -> NDArray[Any]
             raise ValueError(f"{name} is not an array: {error}") from None
     if getattr(value, "requires_grad", False):
         raise ValueError(f"{name} requires gradients, which moeq does not compute: detach it")
+    if getattr(value, "is_neg", bool)():
+        raise ValueError(f"{name} has a pending negation, which DLPack drops: call resolve_neg()")
     try:
         array, dtype = (_core.writable_view if writable else _core.view)(value)
     except TypeError:

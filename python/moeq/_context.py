@@ -16,6 +16,12 @@ def integer(value: Any, name: str, bits: int = 32) -> int:
     return number
 
 
+def real(value: Any, name: str) -> float:
+    if isinstance(value, str) or not hasattr(value, "__float__"):
+        raise ValueError(f"{name} must be a number, not {value!r}")
+    return float(value)
+
+
 def text(value: Any, name: str) -> str:
     if not isinstance(value, str):
         raise ValueError(f"{name} must be a string, not {value!r}")
@@ -94,7 +100,7 @@ def core_context(options: Options) -> _core.Context:
     if not isinstance(context, Context):
         raise ValueError(f"context must be a moeq.Context, not {type(context).__name__}")
     for name in ("threads", "device", "partitions", "isa"):
-        if options.get(name) not in (None, getattr(context, name)):
+        if options.get(name) is not None and str(options.get(name)) != str(getattr(context, name)):
             raise ValueError(f"{name} is {options.get(name)!r}, and the context has {getattr(context, name)!r}")
     return context._core
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from moeq import _core
 from moeq._arrays import Array, Result, floats, integers, matrix, parameter, several
-from moeq._context import Options, core_options, integer, stream_handle, text
+from moeq._context import Options, core_options, integer, real, stream_handle, text
 from moeq._weights import Operand, core_operand
 
 if TYPE_CHECKING:
@@ -37,6 +37,11 @@ class Activation:
     up_limit: float = math.inf
     output_limit: float = math.inf
     up_offset: float = 0.0
+
+    def __post_init__(self) -> None:
+        text(self.kind, "kind")
+        for field in fields(self)[1:]:
+            object.__setattr__(self, field.name, real(getattr(self, field.name), field.name))
 
 
 def route(
@@ -80,15 +85,18 @@ class Router:
         **options: Unpack[Options],
     ) -> None:
         self._top_k = integer(top_k, "top_k")
+        bias = parameter(bias, "bias")
+        if bias is not None and bias.squeeze().ndim > 1:
+            raise ValueError(f"bias has shape {bias.shape}, and must have one value for each expert")
         self._core = _core.Router.make(
             self._top_k,
             text(scoring, "scoring"),
             bool(normalize),
-            parameter(bias, "bias"),
+            bias,
             integer(groups, "groups"),
             integer(top_groups, "top_groups"),
             text(group_scoring, "group_scoring"),
-            scale,
+            real(scale, "scale"),
             core_options(options),
         )
 
@@ -101,6 +109,10 @@ class Router:
     ) -> tuple[Array, Array]:
         """From logits [..., experts], int32 ids and f32 weights [..., top_k]."""
         return route(self._core.run, self._top_k, logits, "logits", out, out_dtype, stream)
+
+    def explain(self, tokens: int) -> str:
+        """The kernel that would run."""
+        return self._core.explain(integer(tokens, "tokens", 64))
 
 
 class Experts:

@@ -17,6 +17,7 @@ _ELEMENT_TYPES = {**_arrays.FLOATS, "fp8_block": np.dtype(ml_dtypes.float8_e4m3f
 
 
 def _sizes(value: Any, name: str, lengths: tuple[int, ...], spelled: str) -> tuple[int, ...]:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     if not isinstance(value, Sequence) or len(value) not in lengths:
         raise ValueError(f"{name} must be {spelled}, not {value!r}")
     return tuple(integer(size, name, 64) for size in value)
@@ -32,9 +33,18 @@ def _elements(data: Any, format: str) -> NDArray[Any]:
     return array
 
 
-def _buffers(data: Any, format: str, experts: int) -> list[NDArray[np.uint8]]:
+def _buffers(data: Any, format: str, shape: tuple[int, int, int], strided: bool) -> list[NDArray[np.uint8]]:
     """One buffer, or one for each expert: a list of them, or a slice of a fused tensor."""
     arrays = [_elements(one, format) for one in (data if isinstance(data, list | tuple) else [data])]
+    experts, rows, _ = shape
+    for array in [] if strided else arrays:
+        # Transposed weights have the right number of bytes too. The last axis must be an expert, a row or a block.
+        leading = array.shape[:-1]
+        by_blocks = array.shape[-1:] == (_core.block_bytes(format),) and (
+            len(leading) == 1 or leading[-2:-1] == (rows,)
+        )
+        if leading not in ((), (experts,), (experts * rows,)) and leading[-1] != rows and not by_blocks:
+            raise ValueError(f"data has shape {array.shape}, and shape {shape} needs {rows} rows: is it transposed?")
     if len(arrays) == 1 and arrays[0].ndim > 1 and len(arrays[0]) == experts and not arrays[0].flags.c_contiguous:
         arrays = list(arrays[0])
     return [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays]
@@ -68,7 +78,7 @@ class Weights:
         self._core = _core.Weights.make(
             format,
             (experts, rows, cols),
-            _buffers(data, format, experts),
+            _buffers(data, format, (experts, rows, cols), expert_stride is not None),
             0 if expert_stride is None else integer(expert_stride, "expert_stride", 64),
             self._scales,
             (block_rows, block_cols),
@@ -128,6 +138,8 @@ class PackedWeights:
     """What `Weights.pack` returns."""
 
     def __init__(self, weights: Weights, context: Context | None = None) -> None:
+        if not isinstance(weights, Weights):
+            raise ValueError(f"weights must be moeq.Weights, not {type(weights).__name__}")
         self._core = weights._core.pack(core_context({"context": context}))
         self._format, self._shape, self._row_bytes = weights.format, weights.shape, weights._core.row_bytes
 

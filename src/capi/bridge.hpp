@@ -61,7 +61,7 @@ template <class Handle, class Make>
 moeq_status create(Handle** out, Make make) noexcept {
     return guard([&] {
         non_null(out, "out") = nullptr;
-        *out = new Handle{make()};
+        *out = new Handle{make()};  // NOLINT(bugprone-unhandled-exception-at-new): guard handles it
     });
 }
 

@@ -48,9 +48,13 @@ moeq_status moeq_layer_run(const moeq_layer* layer, moeq_const_matrix x, const m
     });
 }
 
-moeq_status moeq_layer_route(const moeq_layer* layer, moeq_const_matrix x, moeq_matrix ids, moeq_matrix weights,
-                             const moeq_call_options* call) {
-    return guard([&] { non_null(layer, "layer").value.route(to_cpp(x), to_cpp(ids), to_cpp(weights), to_cpp(call)); });
+moeq_status moeq_layer_route(const moeq_layer* layer, moeq_const_matrix x, const moeq_const_matrix* token_ids,
+                             moeq_matrix ids, moeq_matrix weights, const moeq_call_options* call) {
+    return guard([&] {
+        const Layer& block = non_null(layer, "layer").value;
+        if (token_ids == nullptr) return block.route(to_cpp(x), to_cpp(ids), to_cpp(weights), to_cpp(call));
+        block.route(to_cpp(x), to_cpp(*token_ids), to_cpp(ids), to_cpp(weights), to_cpp(call));
+    });
 }
 
 size_t moeq_layer_explain(const moeq_layer* layer, int64_t tokens, char* text, size_t capacity) {

@@ -1,3 +1,5 @@
+#include <utility>
+
 #include "capi/bridge.hpp"
 
 using namespace moeq;
@@ -95,10 +97,13 @@ void moeq_linear_group_free(moeq_linear_group* group) { delete group; }
 moeq_status moeq_linear_group_run(const moeq_linear_group* group, moeq_const_matrix x, const moeq_matrix* y,
                                   size_t count, const moeq_call_options* call) {
     return guard([&] {
-        thread_local std::vector<Matrix> outputs;  // keeps its capacity, so that a warm call allocates nothing
+        // Kept so that a warm call allocates nothing; taken out meanwhile, as a host's executor may call in again.
+        thread_local std::vector<Matrix> spare;
+        std::vector<Matrix> outputs = std::exchange(spare, {});
         outputs.clear();
         for (const moeq_matrix& one : to_span(y, count, "y")) outputs.push_back(to_cpp(one));
         non_null(group, "group").value(to_cpp(x), outputs, to_cpp(call));
+        spare = std::move(outputs);
     });
 }
 

@@ -37,9 +37,9 @@ const std::vector<int>& Checkpoint::moe_layers() const { return state_->layers.n
 
 LayerWeights Checkpoint::weights(int layer) const {
     const std::vector<int>& numbers = moe_layers();
-    require(std::binary_search(numbers.begin(), numbers.end(), layer), "layer ", layer, " is not among the ",
-            numbers.size(), " MoE layers of ", printable(files()[0].native()), ", which run from ", numbers.front(),
-            " to ", numbers.back());
+    require(std::binary_search(numbers.begin(), numbers.end(), layer), "layer ", layer,
+            " is not among the MoE layers of ", printable(files()[0].native()), ", which are ", numbers.size(),
+            " of the blocks from ", numbers.front(), " to ", numbers.back());
     return state_->layers.read(layer);
 }
 

@@ -1,5 +1,6 @@
 #include "checkpoint/gguf_layers.hpp"
 
+#include <charconv>
 #include <set>
 
 #include "checkpoint/gguf_types.hpp"
@@ -148,6 +149,11 @@ Layers::Layers(const Model& model) : model_(model), family_(&find_family(model.s
     for (int number = 0; number < blocks; ++number) {
         const auto has = [&](const char* name) { return model.tensors().contains(block_prefix(number) + name); };
         if (has("ffn_gate_inp.weight") || has("ffn_down_exps.weight")) numbers_.push_back(number);
+    }
+    for (const auto& [name, located] : model.tensors()) {
+        int64_t number = 0;
+        if (name.starts_with("blk.")) std::from_chars(name.data() + 4, name.data() + name.size(), number);
+        if (number >= blocks) located.file->mapping().reject("tensor ", quote(name), " is past block_count, ", blocks);
     }
     if (numbers_.empty()) file.mapping().reject("has no expert tensors");
 }

@@ -1,40 +1,24 @@
 #include "cpu/device.hpp"
 
+#include <omp.h>
 #include <pthread.h>
-
-#include "support/errors.hpp"
 
 namespace moeq::cpu {
 namespace {
 
-// GNU OpenMP keeps a pool for each thread that has led a region. fork() copies the pool without its threads, and
-// the next region led by the forking thread would wait for them for ever.
-thread_local bool pool_is_dead = false;
-thread_local bool has_pool = false;
-
-void run_openmp(int threads, int workers, void (*work)(void* job, int worker), void* job) {
-    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { pool_is_dead = has_pool; });
-    if (pool_is_dead) {
-        fail(Status::unsupported, "OpenMP threads do not survive fork(): in this process use threads=1, or start ",
-             "it with spawn or exec");
-    }
-    has_pool = true;
-    // Always the whole team, since GNU OpenMP ends the threads that a smaller one leaves out. Inside another region
-    // the team may still be a single thread.
-#pragma omp parallel for schedule(static, 1) num_threads(threads)
-    for (int worker = 0; worker < workers; ++worker) work(job, worker);
-}
+// fork() copies GNU OpenMP's pool without its threads, and the child's next region would wait for them for ever.
+// Pausing first lets the pool go, whoever started it, and each process starts a new one when it needs to.
+[[maybe_unused]] const int kForkHandler =
+    pthread_atfork([] { omp_pause_resource_all(omp_pause_soft); }, nullptr, nullptr);
 
 }  // namespace
 
 void Device::run(int workers, void (*work)(void* job, int worker), void* job) const {
-    if (workers == 1) {
-        work(job, 0);
-    } else if (executor) {
-        executor(workers, work, job);
-    } else {
-        run_openmp(threads, workers, work, job);
-    }
+    if (workers == 1) return work(job, 0);
+    if (executor) return executor(workers, work, job);
+    // Always the whole team, since GNU OpenMP ends the threads that a smaller one leaves out.
+#pragma omp parallel for schedule(static, 1) num_threads(threads)
+    for (int worker = 0; worker < workers; ++worker) work(job, worker);
 }
 
 }  // namespace moeq::cpu

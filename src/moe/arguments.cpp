@@ -8,6 +8,19 @@ namespace {
 
 constexpr int64_t kMaxSlots = 1 << 16;
 
+/// Where a matrix lies, in bytes.
+struct Extent {
+    int64_t begin, width, stride, end;
+
+    explicit Extent(const ConstMatrix& m)
+        : begin(reinterpret_cast<intptr_t>(m.data)),
+          width(m.rows == 0 ? 0 : m.cols * size_of(m.dtype)),
+          stride(width == 0 ? 0 : m.stride * size_of(m.dtype)),
+          end(begin + (m.rows - 1) * stride + width) {}
+
+    bool meets(const Extent& other) const { return std::max(begin, other.begin) < std::min(end, other.end); }
+};
+
 void check_layout(const char* name, const ConstMatrix& m, int64_t rows, int64_t cols) {
     require(m.rows >= 0 && m.cols >= 0, name, " has ", m.rows, " rows and ", m.cols, " columns");
     require(cols == kAny || m.cols == cols, name, " has ", m.cols, " columns, and must have ", cols);
@@ -49,16 +62,20 @@ void check_ids(const ConstMatrix& ids, int64_t experts) {
 
 void check_overlap(const char* output_name, const ConstMatrix& output, const char* input_name,
                    const ConstMatrix& input) {
-    if (output.rows == 0 || output.cols == 0 || input.rows == 0 || input.cols == 0) return;
-    const auto begin = [](const ConstMatrix& m) { return reinterpret_cast<uintptr_t>(m.data); };
-    const auto end = [](const ConstMatrix& m, int64_t row) { return reinterpret_cast<uintptr_t>(m.at(row, m.cols)); };
-    if (end(output, output.rows - 1) <= begin(input) || end(input, input.rows - 1) <= begin(output)) return;
-    if (input.rows == 1) return;
-    const auto stride = static_cast<uintptr_t>(input.stride * size_of(input.dtype));
-    const uintptr_t first_rows = std::max(end(input, 0), end(output, 0)) - std::min(begin(input), begin(output));
-    require(output.rows == input.rows && static_cast<uintptr_t>(output.stride * size_of(output.dtype)) == stride &&
-                first_rows <= stride,
-            output_name, " overlaps other tokens' rows of ", input_name);
+    const Extent out(output);
+    const Extent in(input);
+    if (!out.meets(in) || input.rows == 1) return;
+    const int64_t first_rows = std::max(in.begin + in.width, out.begin + out.width) - std::min(in.begin, out.begin);
+    require(output.rows == input.rows && out.stride == in.stride && first_rows <= in.stride, output_name,
+            " overlaps other tokens' rows of ", input_name);
+}
+
+void check_apart(const char* names, const ConstMatrix& first, const ConstMatrix& second) {
+    const Extent a(first.data <= second.data ? first : second);
+    const Extent b(first.data <= second.data ? second : first);
+    if (!a.meets(b)) return;
+    const int64_t column = (b.begin - a.begin) % a.stride;
+    require(a.stride == b.stride && column >= a.width && column + b.width <= a.stride, names, " overlap each other");
 }
 
 void check_options(const Options& options) {

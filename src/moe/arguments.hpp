@@ -24,6 +24,8 @@ void check_ids(const ConstMatrix& ids, int64_t experts);
 /// Calls run a chunk of tokens at a time, so an output may overlap an input only token by token.
 void check_overlap(const char* output_name, const ConstMatrix& output, const char* input_name,
                    const ConstMatrix& input);
+/// Two outputs may be different columns of one matrix, and may not otherwise overlap.
+void check_apart(const char* names, const ConstMatrix& first, const ConstMatrix& second);
 void check_options(const Options& options);
 void check_call(const CallOptions& call);
 

@@ -101,6 +101,7 @@ void Layer::route(ConstMatrix x, Matrix ids, Matrix weights, const CallOptions& 
     check_floats("weights", weights, x.rows, state_->top_k());
     check_overlap("ids", ids, "x", x);
     check_overlap("weights", weights, "x", x);
+    check_apart("ids and weights", ids, weights);
 
     const int64_t chunk = state_->chunk_tokens(x.rows);
     Matrix logits;
@@ -110,6 +111,11 @@ void Layer::route(ConstMatrix x, Matrix ids, Matrix weights, const CallOptions& 
         const int64_t count = std::min(chunk, x.rows - first);
         state_->route(x.slice(first, count), logits, ids.slice(first, count), weights.slice(first, count), call);
     }
+}
+
+void Layer::route(ConstMatrix x, ConstMatrix token_ids, Matrix ids, Matrix weights, const CallOptions& call) const {
+    check_integers("token_ids", token_ids, x.rows, 1);
+    route(x, ids, weights, call);
 }
 
 const Router& Layer::router() const { return state_->router; }

@@ -27,6 +27,7 @@ struct LinearState {
         for (size_t i = 0; i < outputs.size(); ++i) {
             check_floats("out", outputs[i], x.rows, shape(i).rows);
             check_overlap("out", outputs[i], "x", x);
+            for (const Matrix& earlier : outputs.first(i)) check_apart("the matrices of out", earlier, outputs[i]);
         }
         const int64_t chunk = cpu::chunk_tokens(x.rows, layer.scratch_per_row());
         for (int64_t first = 0; first < x.rows; first += chunk) {

@@ -44,7 +44,11 @@ Activation::Kind Activation::parse_kind(std::string_view name) {
 
 Activation Activation::named(std::string_view name) {
     if (same_name(name, "swiglu_oai")) return {.alpha = 1.702F, .gate_limit = 7, .up_limit = 7, .up_offset = 1};
-    return {.kind = parse_kind(name)};
+    try {
+        return {.kind = parse_kind(name)};
+    } catch (const Error& error) {
+        fail(error.status(), error.what(), ", swiglu_oai");
+    }
 }
 
 }  // namespace moeq

@@ -46,16 +46,18 @@ class Scores {
     /// A softmax's denominator costs an exponential for each expert, and cancels when the scores are normalized.
     Scores(Scoring scoring, std::span<const float> logits, bool up_to_a_factor) : scoring_(scoring), logits_(logits) {
         if (scoring != Scoring::softmax) return;
-        bool any_nan = false;
+
         for (const float logit : logits) {
             largest_ = std::max(largest_, logit);
-            any_nan |= std::isnan(logit);
+            spoiled_ |= std::isnan(logit);
         }
         double sum = 0;
-        for (size_t e = 0; e < logits.size() && !up_to_a_factor; ++e) sum += (*this)[e];
+        for (size_t e = 0; e < logits.size() && !up_to_a_factor; ++e) sum += std::isnan(logits[e]) ? 0 : (*this)[e];
         if (!up_to_a_factor) factor_ = 1 / sum;
-        if (any_nan) factor_ = std::nan("");
     }
+
+    /// A NaN makes all of a softmax NaN. The scores leave it out, so that the other experts still rank.
+    bool spoiled() const { return spoiled_; }
 
     /// In double, which keeps the ratios of scores too small for a float.
     double operator[](size_t expert) const {
@@ -73,6 +75,7 @@ class Scores {
     std::span<const float> logits_;
     float largest_ = -kInfinity;
     double factor_ = 1;
+    bool spoiled_ = false;
 };
 
 /// The best `top_k` keys of the best groups.
@@ -117,7 +120,8 @@ void route_token(const RouterConfig& config, const ConstMatrix& row, const Matri
     double chosen_scores[kMaxTopK];
     double sum = 0;
     for (int k = 0; k < config.top_k; ++k) sum += chosen_scores[k] = scores[chosen.ids()[k]];
-    const double divisor = config.normalize && sum != 0 ? sum : 1;
+    double divisor = config.normalize && sum != 0 ? sum : 1;
+    if (scores.spoiled()) divisor = std::nan("");
     for (int k = 0; k < config.top_k; ++k) {
         set_integer(ids, 0, k, chosen.ids()[k]);
         set_float(weights, 0, k, static_cast<float>(chosen_scores[k] / divisor * config.scale));
@@ -133,6 +137,8 @@ void check_config(const RouterConfig& c) {
     require(c.top_groups >= 1 && c.top_groups <= std::min(c.groups, kMaxTopK), "top_groups must be from 1 to ",
             std::min(c.groups, kMaxTopK), ", not ", c.top_groups);
     require(std::isfinite(c.scale), "scale must be finite");
+    require(std::none_of(c.bias.begin(), c.bias.end(), [](float value) { return std::isnan(value); }),
+            "bias has a NaN");
 }
 
 void check_expert_count(const RouterConfig& c, int64_t experts) {
@@ -164,6 +170,7 @@ void Router::operator()(ConstMatrix logits, Matrix ids, Matrix weights, const Ca
     check_floats("weights", weights, logits.rows, config().top_k);
     check_overlap("ids", ids, "logits", logits);
     check_overlap("weights", weights, "logits", logits);
+    check_apart("ids and weights", ids, weights);
 
     constexpr int64_t kLogitsPerWorker = 4096;
     cpu::Device& device = state_->context.state().cpu;
@@ -178,6 +185,11 @@ void Router::operator()(ConstMatrix logits, Matrix ids, Matrix weights, const Ca
         }
     });
     watch.lap(&StageTimes::route);
+}
+
+std::string Router::explain(int64_t /*tokens*/) const {
+    return concat("scalar scoring and top-", config().top_k,
+                  config().top_groups < config().groups ? ", by groups" : "");
 }
 
 const RouterConfig& Router::config() const { return state_->config; }

@@ -30,7 +30,8 @@ void validate_shape(const Shape& shape) {
 void validate_data(const Weights& w) {
     const int64_t bytes = expert_bytes(w);
     if (!w.expert_data.empty()) {
-        require(w.data.empty() && w.expert_stride == 0, "expert_data takes the place of data and expert_stride");
+        require(w.data.empty() && w.expert_stride == 0,
+                "with a buffer for each expert there is no other data, and no expert_stride");
         require(std::ssize(w.expert_data) == w.shape.experts, "data has ", w.expert_data.size(), " buffers, and shape ",
                 w.shape, " needs one for each expert");
         for (int64_t e = 0; e < w.shape.experts; ++e) {

@@ -1,6 +1,8 @@
 #include "support/system.hpp"
 
+#include <omp.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <fstream>
@@ -65,9 +67,16 @@ std::string cpu_name() {
 
 std::vector<int> allowed_cpus() {
     std::vector<int> cpus;
+    // OMP_PROC_BIND and OMP_PLACES pin the main thread at start-up, and then only OpenMP remembers the mask.
+    for (int place = 0; place < omp_get_num_places(); ++place) {
+        const size_t known = cpus.size();
+        cpus.resize(known + omp_get_place_num_procs(place));
+        omp_get_place_proc_ids(place, cpus.data() + known);
+    }
+    if (!cpus.empty()) return cpus;
 #ifdef __linux__
     cpu_set_t mask[8];  // 8192 CPUs, the kernel's own limit
-    if (sched_getaffinity(0, sizeof mask, mask) == 0) {
+    if (sched_getaffinity(getpid(), sizeof mask, mask) == 0) {
         for (int cpu = 0; cpu < 8 * CPU_SETSIZE; ++cpu) {
             if (CPU_ISSET_S(cpu, sizeof mask, mask)) cpus.push_back(cpu);
         }

@@ -1,5 +1,5 @@
-/* The C API from C, through the shared library. With a GGUF file as its argument it also runs that file's first layer
- * on a token of ones, and prints the result. */
+/* The C API from C, through the shared library. With a top-2 GGUF file as its argument it also runs that file's first
+ * layer on a token of ones, and prints the result. */
 
 #include <moeq/moeq.h>
 #include <stddef.h>
@@ -177,6 +177,11 @@ static void print_first_layer(const char* path) {
     CHECK_OK(
         moeq_layer_run(layer, input(row, MOEQ_F32, hidden), NULL, (moeq_matrix){row, MOEQ_F32, 1, hidden, 0}, NULL));
     for (int64_t i = 0; i < hidden; ++i) printf("%.9g\n", row[i]);
+    int32_t ids[2];
+    float weights[2];
+    CHECK_OK(moeq_layer_route(layer, input(row, MOEQ_F32, hidden), NULL, output(ids, MOEQ_I32, 1),
+                              output(weights, MOEQ_F32, 1), NULL));
+    CHECK(ids[0] != ids[1] && weights[0] >= weights[1]);
     free(row);
     moeq_layer_free(layer);
 }

@@ -97,19 +97,18 @@ TEST_F(Contexts, CallsWorkInsideAHostsOpenMpRegion) {
     EXPECT_TRUE(run(experts, problem_.x, problem_.ids, problem_.weights) == want_);
 }
 
-TEST_F(Contexts, AfterForkThreadsAreRefusedAndOneThreadWorks) {
+TEST_F(Contexts, ThreadsWorkOnBothSidesOfAFork) {
     const Options threaded{Context({.threads = 2})};
     problem_.solve(threaded);
     const pid_t child = fork();
     if (child == 0) {
         alarm(20);
-        EXPECT_ERROR(problem_.solve(threaded), Status::unsupported, "fork");
-        EXPECT_TRUE(problem_.solve({Context({.threads = 1})}) == want_);
-        _exit(HasFailure() ? 1 : 0);
+        _exit(problem_.solve(threaded) == want_ ? 0 : 1);
     }
     int status = -1;
     waitpid(child, &status, 0);
     EXPECT_EQ(status, 0);
+    EXPECT_TRUE(problem_.solve(threaded) == want_);
 }
 
 TEST(Context, EqualOptionsShareOne) {

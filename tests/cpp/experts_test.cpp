@@ -130,14 +130,14 @@ TEST_P(Layers, ReadStridedSeparateAndPackedExpertsAlike) {
     const Floats want = problem.solve({context()});
     std::vector<std::byte> fused(1);  // and off any alignment
     for (int64_t e = 0; e < 3; ++e) {
-        for (const Weights& w : {problem.layer.gate.value(), problem.layer.up}) {
+        for (const Weights& w : {problem.layer.gate.value_or(Weights{}), problem.layer.up}) {
             fused.insert(fused.end(), w.expert(e).begin(), w.expert(e).end());
         }
     }
     const int64_t half = std::ssize(problem.layer.up.expert(0));
     const Weights gate{"q4_0", {3, 32, 64}, std::span(fused).subspan(1), 2 * half};
     Weights up{"q4_0", {3, 32, 64}};
-    for (int64_t e = 0; e < 3; ++e) up.expert_data.push_back(std::span(fused).subspan(1 + (2 * e + 1) * half, half));
+    for (int64_t e = 0; e < 3; ++e) up.expert_data.emplace_back(&fused[1 + (2 * e + 1) * half], half);
     for (const bool repack : {true, false}) {
         const Experts experts(gate, up, problem.layer.down.pack(), {}, {.context = context(), .repack = repack});
         EXPECT_EQ(run(experts, problem.x, problem.ids, problem.weights), want);

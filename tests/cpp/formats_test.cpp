@@ -37,8 +37,8 @@ TEST_P(Formats, KernelsDecodeEveryHalfAndFp8Code) {
     for (const Format format : {"f16", "bf16", "fp8_block"}) {
         const int bytes = format.block_bytes();
         const int64_t codes = int64_t{1} << (8 * bytes);
-        std::vector<uint8_t> pattern;
-        for (int64_t i = 0; i < codes * bytes; ++i) pattern.push_back(i / bytes >> (i % bytes * 8));
+        std::vector<uint8_t> pattern(codes * bytes);
+        for (int64_t i = 0; i < codes * bytes; ++i) pattern[i] = i / bytes >> (i % bytes * 8);
         Weights weights = repeated(format, {1, codes, 1}, pattern);
         if (format.has_block_scales()) {
             weights.scales = {&one, 1};

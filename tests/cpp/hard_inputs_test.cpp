@@ -229,8 +229,8 @@ TEST_P(HardInputs, TokenAndRowTailsAtAGuardPage) {
                                           {"f32", "q5_0", {7, 32, 40}}}) {
         Problem problem(up, up, down, shape, tokens, 1, rng_);
         problem.ids = ids;
-        for (Weights* w : {&problem.layer.gate.value(), &problem.layer.up, &problem.layer.down})
-            *w = Guarded::copy_of(*w);
+        problem.layer.gate = Guarded::copy_of(random_weights(up, shape, rng_));
+        for (Weights* w : {&problem.layer.up, &problem.layer.down}) *w = Guarded::copy_of(*w);
         const std::vector<double> want = problem.reference();
         const Guarded x(std::as_bytes(std::span(problem.x)));
         for (const int threads : {1, 3, 7}) {

@@ -94,6 +94,7 @@ TEST_P(Products, IndexedOnesEqualDenseOnes) {
     const Weights bank = random_weights("q5_0", {4, kRows, kCols}, rng_);
     const Options options{context()};
     std::vector<Linear> dense;
+    dense.reserve(4);
     for (int64_t e = 0; e < 4; ++e)
         dense.emplace_back(Weights{bank.format, {1, kRows, kCols}, bank.expert(e)}, options);
     for (const int64_t tokens : {1, 2100}) {

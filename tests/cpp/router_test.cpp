@@ -49,6 +49,7 @@ TEST(Router, NanRanksLastAndSpoilsASoftmax) {
     const auto [ids, weights] = route({.top_k = 3}, {std::nanf(""), -kInfinity, 1, 2});
     EXPECT_THAT(ids, ElementsAre(3, 2, 1));
     EXPECT_THAT(weights, Each(testing::IsNan()));
+    EXPECT_THAT(route({.top_k = 2, .bias = Floats(4)}, {0, std::nanf(""), 1, 2}).first, ElementsAre(3, 2));
 }
 
 TEST(Router, ExtremeLogitsKeepTheirRatios) {

@@ -44,6 +44,7 @@ def test_weights_take_bytes_lists_strides_and_slices():
     for weights in (
         moeq.Weights(DATA[1].tobytes(), "q8_0", SHAPES[1]),
         moeq.Weights(list(DATA[1]), "q8_0", SHAPES[1]),
+        moeq.Weights(DATA[1].reshape(-1, 34), "q8_0", np.array(SHAPES[1])),
         moeq.Weights(fused[:, 32:], "q8_0", SHAPES[1]),
         moeq.Weights(fused.reshape(-1)[half:], "q8_0", SHAPES[1], expert_stride=2 * half),
     ):
@@ -103,6 +104,9 @@ def test_linear_dense_indexed_and_grouped():
     first, second = moeq.LinearGroup([DENSE, moeq.Weights(X, "f32", X.shape)])(X)
     assert np.array_equal(first, moeq.Linear(DENSE)(X))
     assert relative_l2(second, X @ X.T) < 1e-5
+    fused = np.empty((6, 64), np.float32)
+    moeq.LinearGroup([DENSE, DENSE])(X, out=(fused[:, 32:], fused[:, :32]))
+    assert np.array_equal(fused, np.tile(first, 2))
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
@@ -211,6 +215,13 @@ def test_calls_release_the_gil():
         (lambda: moeq.Weights(DATA[0], "q8_0", SHAPES[0], group_index=[0]), "group_index"),
         (lambda: moeq.Weights(bytes(129 * 257), "fp8_block", (129, 257)), "scales has 0"),
         (lambda: moeq.Weights(bytes(129 * 257), "fp8_block", (129, 257), scales=np.ones((3, 2))), "scales has shape"),
+        (lambda: moeq.Weights(X.T, "f32", X.shape), "is it transposed"),
+        (lambda: moeq.Weights(DATA[2], "q8_0", SHAPES[0]), "is it transposed"),
+        (lambda: moeq.Router(2, scale=None), "scale must be a number"),
+        (lambda: moeq.Router(2, bias=[0, np.nan]), "bias has a NaN"),
+        (lambda: moeq.Activation(gate_limit=None), "gate_limit must be a number"),
+        (lambda: moeq.LinearGroup([DENSE, DENSE])(X, out=[np.empty((6, 32), "f4")] * 2), "overlap each other"),
+        (lambda: moeq.Router(2)(X, out=((both := np.empty((6, 2), "i4")), both.view("f4"))), "overlap each other"),
         (lambda: moeq.Experts(DATA[0], UP, DOWN), "gate must be moeq.Weights"),
         (lambda: moeq.Experts(GATE, UP, UP), "down has shape"),
         (lambda: moeq.Experts(GATE, UP, DOWN, "tanh"), "activation 'tanh'"),

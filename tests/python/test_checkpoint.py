@@ -129,6 +129,7 @@ def extra(name):
         (lambda model: model.keys.update(expert_count="six"), "expert_count' must be an integer"),
         (lambda model: model.keys.update(embedding_length=512), "ffn_gate_inp.weight' has shape"),
         (lambda model: model.keys.update(expert_group_count=2), "expert groups"),
+        (lambda model: model.keys.update(block_count=1), "is past block_count"),
         (lambda model: model.tensors.pop(GATE), f"has no tensor '{GATE}'"),
         (extra("blk.0.ffn_up_shexp.weight"), "ffn_up_shexp.weight' is part of the layer"),
         (extra("blk.0.ffn_down_exps.bias"), "ffn_down_exps.bias' is part of the layer"),

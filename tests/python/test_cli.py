@@ -19,6 +19,17 @@ def test_info(cli):
     assert "q4_k" in cli("info").stdout
 
 
+def test_binding_openmp_threads_leaves_the_default_count(cli):
+    plain, bound = (json.loads(cli("info", "--json", env=env).stdout) for env in ({}, {"OMP_PROC_BIND": "true"}))
+    assert bound["threads"] == plain["threads"]
+
+
+def test_numbers_are_decimal_and_a_file_may_follow_a_list(cli, model_file):
+    report = json.loads(cli("verify", "--json", "--tokens", "010", "--layer", "02,0", model_file).stdout)
+    assert (report["tokens"], report["checks"][0]["layer"]) == (10, 2)
+    assert "--layer" in cli("verify", model_file, "--layer", "", status=ERROR).stderr
+
+
 def test_inspect(cli, model, model_file):
     report = json.loads(cli("inspect", model_file, "--json").stdout)
     assert (report["architecture"], report["files"]) == ("qwen3moe", [str(model_file)])
