@@ -58,8 +58,13 @@ class ExpertsRegion {
 
         device_.run(workers, [&](int worker) {
             prepare_.work(worker, [&](int64_t token, int64_t) { inputs_.prepare(device_.path, token); });
-            gate_up_.work(worker, [&](int64_t task, int64_t next) { gate_up(task, next); });
-            products_.work(worker, [&](int64_t task, int64_t next) { store_product(task, next); });
+            gate_up_.work(worker, [&](int64_t task, int64_t next) {
+                gate_up(place_of(task, up_panels_), place_of(next, up_panels_));
+            });
+            products_.work(worker, [&](int64_t task, int64_t next) {
+                const Place place = place_of(task, down_panels_);
+                multiply_down(place, place_of(next, down_panels_), stored_product(runs_[place.run], place.panel));
+            });
             strips_.work(worker, [&](int64_t strip, int64_t next) { sum_strip(strip, next, worker); });
         });
         watch.lap(&StageTimes::quantize, prepare_.finished_at());
@@ -89,23 +94,34 @@ class ExpertsRegion {
         sums_ = carver.take<TileRow>(device_.threads * strip_panels_ * y_.rows);
     }
 
-    Panel panel_of(const Projection& projection, int64_t task) const {
-        const Bank& bank = projection.bank();
-        return bank.panel(runs_[task / bank.panels()].expert, task % bank.panels());
+    /// A run and a panel of its expert.
+    struct Place {
+        int64_t run;
+        int64_t panel;
+    };
+
+    /// Tasks count through each run's panels. In 32 bits, since a 64-bit division takes a visible share of a task.
+    static Place place_of(int64_t task, int64_t panels) {
+        const uint32_t run = static_cast<uint32_t>(task) / static_cast<uint32_t>(panels);
+        return {run, task - run * panels};
     }
 
-    void gate_up(int64_t task, int64_t next_task) const {
-        const Run& run = runs_[task / up_panels_];
-        const int64_t panel = task % up_panels_;
+    Panel panel_of(const Projection& projection, Place place) const {
+        return projection.bank().panel(runs_[place.run].expert, place.panel);
+    }
+
+    void gate_up(Place place, Place next_place) const {
+        const Run& run = runs_[place.run];
+        const int64_t panel = place.panel;
         const auto multiply = [&](const Projection& projection, const Panel& next, TileRow* out) {
             const void* tokens[kLongestRun];
             inputs_.gather(projection.arithmetic(), assignment_, run, tokens);
-            projection.multiply(panel_of(projection, task), next, tokens, run.count, out);
+            projection.multiply(panel_of(projection, place), next, tokens, run.count, out);
         };
         TileRow gate[kLongestRun];
         TileRow up[kLongestRun];
-        if (layer_.gate) multiply(*layer_.gate, panel_of(layer_.up, task), gate);
-        multiply(layer_.up, panel_of(layer_.gate ? *layer_.gate : layer_.up, next_task), up);
+        if (layer_.gate) multiply(*layer_.gate, panel_of(layer_.up, place), gate);
+        multiply(layer_.up, panel_of(layer_.gate ? *layer_.gate : layer_.up, next_place), up);
 
         const Arithmetic arithmetic = layer_.down.arithmetic();
         device_.path.arithmetics[arithmetic].activate({
@@ -121,20 +137,15 @@ class ExpertsRegion {
         });
     }
 
-    /// A task is run * down_panels_ + panel.
-    void multiply_down(int64_t task, int64_t next_task, TileRow* out) const {
-        const Run& run = runs_[task / down_panels_];
+    void multiply_down(Place place, Place next_place, TileRow* out) const {
+        const Run& run = runs_[place.run];
         const void* tokens[kLongestRun];
         for (int i = 0; i < run.count; ++i) tokens[i] = intermediate_ + (run.first_row + i) * intermediate_stride_;
-        layer_.down.multiply(panel_of(layer_.down, task), panel_of(layer_.down, next_task), tokens, run.count, out);
+        layer_.down.multiply(panel_of(layer_.down, place), panel_of(layer_.down, next_place), tokens, run.count, out);
     }
 
     TileRow* stored_product(const Run& run, int64_t panel) const {
         return stored_products_ + panel * assignment_.slots + run.first_row;
-    }
-
-    void store_product(int64_t task, int64_t next_task) const {
-        multiply_down(task, next_task, stored_product(runs_[task / down_panels_], task % down_panels_));
     }
 
     void sum_strip(int64_t strip, int64_t next_strip, int worker) const {
@@ -147,12 +158,12 @@ class ExpertsRegion {
             const Run& run = runs_[index];
             int32_t tokens[kLongestRun];
             for (int i = 0; i < run.count; ++i) tokens[i] = assignment_.slot(run.first_row + i) / slots_per_token_;
-            const int64_t after_run =
-                index + 1 < runs_.size() ? (index + 1) * down_panels_ + first : next_strip * strip_panels_;
+            const Place after_run =
+                index + 1 < runs_.size() ? Place{index + 1, first} : Place{0, next_strip * strip_panels_};
             for (int64_t panel = first; panel < end; ++panel) {
                 TileRow product[kLongestRun];
-                const int64_t task = index * down_panels_ + panel;
-                if (!products_first_) multiply_down(task, panel + 1 < end ? task + 1 : after_run, product);
+                const Place next = panel + 1 < end ? Place{index, panel + 1} : after_run;
+                if (!products_first_) multiply_down({index, panel}, next, product);
                 device_.path.combine({
                     .tile = products_first_ ? stored_product(run, panel) : product,
                     .count = run.count,
