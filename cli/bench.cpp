@@ -9,6 +9,7 @@
 #include "support/names.hpp"
 #include "support/stopwatch.hpp"
 #include "support/system.hpp"
+#include "validation/reference.hpp"
 #include "validation/synthetic.hpp"
 #include "workloads.hpp"
 
@@ -90,11 +91,14 @@ Json to_json(const Sample& sample) {
 
 /// `arithmetic` is the ceiling of the type that the workload multiplies in.
 Json to_json(const Ceilings& ceilings, const Workload& workload) {
-    const bool in_int8 = workload.kernels.find("int8") != std::string::npos;
+    const Precision precision = validation::precision_in(workload.kernels);
+    const bool in_bf16 = precision == Precision::bf16 && ceilings.bf16_gflops != 0;
+    const double in_floats = in_bf16 ? ceilings.bf16_gflops : ceilings.f32_gflops;
     return {{"read_gbps", ceilings.read_gbps},
             {"int8_gops", ceilings.int8_gops},
+            {"bf16_gflops", ceilings.bf16_gflops},
             {"f32_gflops", ceilings.f32_gflops},
-            {"arithmetic", in_int8 ? ceilings.int8_gops : ceilings.f32_gflops}};
+            {"arithmetic", precision == Precision::int8 ? ceilings.int8_gops : in_floats}};
 }
 
 void answer_lines(Workload& workload, CeilingMeter& meter, double seconds) {
@@ -167,12 +171,13 @@ Report bench(const BenchArguments& arguments) {
                        {"ceilings", limits},
                        {"results", results}};
     return {json,
-            fmt::format("{}\n{}, {} threads, {}\nCeilings: read {:.1f} GB/s, int8 {:.0f} GOP/s, f32 {:.0f} GFLOP/s"
+            fmt::format("{}\n{}, {} threads, {}\nCeilings: read {:.1f} GB/s, int8 {:.0f} GOP/s, {}f32 {:.0f} GFLOP/s"
                         "\n\n{}\nTimes are milliseconds for one layer; tokens/s is through {} of them.\n{}",
                         workload->description, context.isa(), context.threads(),
                         options.repack ? fmt::format("packed at {:.1f} GB/s", pack_gbps) : "not repacked",
-                        ceilings.read_gbps, ceilings.int8_gops, ceilings.f32_gflops, tabulate(results),
-                        workload->model_layers,
+                        ceilings.read_gbps, ceilings.int8_gops,
+                        ceilings.bf16_gflops != 0 ? fmt::format("bf16 {:.0f} GFLOP/s, ", ceilings.bf16_gflops) : "",
+                        ceilings.f32_gflops, tabulate(results), workload->model_layers,
                         workload->may_be_cached
                             ? "These layers are small enough to stay in cache, which a whole model may not.\n"
                             : "")};

@@ -38,13 +38,14 @@ Ceilings CeilingMeter::measure(int trials) const {
     const cpu::Device& device = context_.state().cpu;
     constexpr int64_t kRounds = 1 << 21;
     const auto spin = [&](cpu::Arithmetic arithmetic) {
-        return rate(device, trials, [&](int) { return device.path.arithmetics[arithmetic].spin(kRounds); });
+        const cpu::ArithmeticKernels* kernels = device.path.arithmetics[arithmetic];
+        return kernels == nullptr ? 0 : rate(device, trials, [&](int) { return kernels->spin(kRounds); });
     };
     const double read = rate(device, trials, [&](int worker) {
-        device.path.read(buffer_.data() + worker * share_, share_);
+        device.path.common->read(buffer_.data() + worker * share_, share_);
         return share_;
     });
-    return {read, spin(cpu::kInt8), spin(cpu::kFloat)};
+    return {read, spin(cpu::kInt8), spin(cpu::kBf16), spin(cpu::kFloat)};
 }
 
 }  // namespace moeq::cli

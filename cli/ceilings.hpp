@@ -7,8 +7,9 @@ namespace moeq::cli {
 
 /// The best that a context's threads were seen to do, on its CPU path.
 struct Ceilings {
-    double read_gbps;  ///< Reading a buffer far larger than the caches.
-    double int8_gops;  ///< Multiplying and adding in registers.
+    double read_gbps;    ///< Reading a buffer far larger than the caches.
+    double int8_gops;    ///< Multiplying and adding in registers.
+    double bf16_gflops;  ///< 0 on a path that has no bf16 instructions.
     double f32_gflops;
 };
 

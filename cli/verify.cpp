@@ -127,8 +127,7 @@ Report verify(const VerifyArguments& arguments) {
         table.push_back({subject.name});
         for (const OperatorFlags& flags : all_settings) {
             const Layer layer = subject.build(flags.options());
-            const bool in_int8 = layer.explain(1).find("int8") != std::string::npos;
-            const double tolerance = validation::tolerance(in_int8 ? Precision::int8 : Precision::f32);
+            const double tolerance = validation::tolerance(validation::precision_in(layer.explain(1)));
             const double error = checker.error_of(layer);
             const bool passed = error <= tolerance;
             failures += passed ? 0 : 1;
@@ -143,10 +142,10 @@ Report verify(const VerifyArguments& arguments) {
         }
     }
     const std::string text = fmt::format(
-        "Relative L2 error against float64, {} tokens. Limits: {:.0e} in int8, {:.0e} in f32.\n\n{}\n"
+        "Relative L2 error against float64, {} tokens. Limits: {:.0e} in int8, {:.0e} in bf16, {:.0e} in f32.\n\n{}\n"
         "verify: {} passed, {} failed\n",
-        arguments.tokens, validation::tolerance(Precision::int8), validation::tolerance(Precision::f32),
-        format_table(table), std::ssize(checks) - failures, failures);
+        arguments.tokens, validation::tolerance(Precision::int8), validation::tolerance(Precision::bf16),
+        validation::tolerance(Precision::f32), format_table(table), std::ssize(checks) - failures, failures);
     return {{{"tokens", arguments.tokens}, {"checks", checks}, {"passed", failures == 0}}, text, failures == 0};
 }
 

@@ -57,7 +57,7 @@ Bank Bank::pack(const Weights& weights, const cpu::Device& device, const PackOpt
     constexpr int64_t kShareBytes = 4 << 20;
     const int64_t share = ceil_div(kShareBytes, panel_bytes);
     const int64_t total = bank.shape.experts * panels;
-    const auto pack_panel = device.path.formats[bank.format.info().index()].pack;
+    const auto pack_panel = device.path.common->packers[bank.format.info().index()].panel;
     for (int64_t begin = 0; begin < total; begin += share * device.threads) {
         const int64_t end = std::min(total, begin + share * device.threads);
         device.split(end - begin, ceil_div(share, 16), [&](int64_t first, int64_t last) {

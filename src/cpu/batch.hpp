@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 #include <span>
 
 #include "cpu/path.hpp"
@@ -82,7 +83,7 @@ class PreparedTokens {
         : x_(x), slots_per_row_(static_cast<int32_t>(slots_per_row)) {}
 
     void want(Arithmetic arithmetic) { strides_[arithmetic] = prepared_stride(arithmetic, x_.cols); }
-    int64_t bytes_per_token() const { return strides_[kInt8] + strides_[kFloat]; }
+    int64_t bytes_per_token() const { return std::accumulate(strides_, strides_ + kArithmetics, int64_t{0}); }
     void carve(Carver& carver) {
         for (int a = 0; a < kArithmetics; ++a) rows_[a] = carver.take<uint8_t>(x_.rows * strides_[a]);
     }
@@ -90,7 +91,7 @@ class PreparedTokens {
     void prepare(const Path& path, int64_t row) const {
         for (int a = 0; a < kArithmetics; ++a) {
             if (strides_[a] == 0) continue;
-            path.arithmetics[a].prepare(x_.at(row), x_.dtype, x_.cols, rows_[a] + row * strides_[a]);
+            path.arithmetics[a]->prepare(x_.at(row), x_.dtype, x_.cols, rows_[a] + row * strides_[a]);
         }
     }
 

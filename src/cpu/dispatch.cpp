@@ -11,26 +11,30 @@
 namespace moeq::cpu {
 namespace {
 
-struct BuiltPath {
-    const char* name;
-    const Path* path;
+struct BuiltPath : Path {
     bool runnable;
 };
 
 std::vector<BuiltPath> detect() {
     std::vector<BuiltPath> paths;
-    const auto add = [&](const Path& path, bool runnable) { paths.push_back({path.name, &path, runnable}); };
 #ifdef __x86_64__
     // The builtins also check that the system saves the registers. Clang's have no name for F16C.
     __builtin_cpu_init();
     unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
     const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
     const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
-    add(kAvx512Path, avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"));
-    add(kAvx2Path, avx2);
+    const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+    const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+    paths = {
+        {{"avx512_bf16", &kAvx512Common, {&kAvx512VnniInt8, &kAvx512Bf16, &kAvx512Float}}, bf16},
+        {{"avx512_vnni", &kAvx512Common, {&kAvx512VnniInt8, nullptr, &kAvx512Float}}, vnni},
+        {{"avx512", &kAvx512Common, {&kAvx512Int8, nullptr, &kAvx512Float}}, avx512},
+        {{"avx2", &kAvx2Common, {&kAvx2Int8, nullptr, &kAvx2Float}}, avx2},
+    };
 #endif
-    add(kPortablePath, true);
+    paths.push_back({{"portable", &kPortableCommon, {&kPortableInt8, nullptr, &kPortableFloat}}, true});
     return paths;
 }
 
@@ -44,9 +48,17 @@ const std::vector<BuiltPath>& built_paths() {
 std::vector<const Path*> runnable_paths() {
     std::vector<const Path*> paths;
     for (const BuiltPath& built : built_paths()) {
-        if (built.runnable) paths.push_back(built.path);
+        if (built.runnable) paths.push_back(&built);
     }
     return paths;
+}
+
+bool prefetches_eagerly() {
+#ifdef __x86_64__
+    return __builtin_cpu_is("intel") != 0;
+#else
+    return false;
+#endif
 }
 
 const Path& choose_path(std::string_view name) {
@@ -58,7 +70,7 @@ const Path& choose_path(std::string_view name) {
     if (name.empty()) return *runnable_paths().front();
     const BuiltPath& built = find_named(built_paths(), name, source);
     if (!built.runnable) fail(Status::unsupported, source, " is ", built.name, ", which this CPU cannot run");
-    return *built.path;
+    return built;
 }
 
 }  // namespace moeq::cpu

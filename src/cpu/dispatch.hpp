@@ -13,4 +13,7 @@ std::vector<const Path*> runnable_paths();
 /// The path with this name. With no name, the one that MOEQ_ISA names, or else the best.
 const Path& choose_path(std::string_view name);
 
+/// Which style of Prefetcher suits this CPU.
+bool prefetches_eagerly();
+
 }  // namespace moeq::cpu

@@ -124,7 +124,7 @@ class ExpertsRegion {
         multiply(layer_.up, panel_of(layer_.gate ? *layer_.gate : layer_.up, next_place), up);
 
         const Arithmetic arithmetic = layer_.down.arithmetic();
-        device_.path.arithmetics[arithmetic].activate({
+        device_.path.arithmetics[arithmetic]->activate({
             .activation = &layer_.activation,
             .gate = layer_.gate ? gate : nullptr,
             .gate_bias = layer_.gate_bias.at(run.expert, panel),
@@ -164,7 +164,7 @@ class ExpertsRegion {
                 TileRow product[kLongestRun];
                 const Place next = panel + 1 < end ? Place{index, panel + 1} : after_run;
                 if (!products_first_) multiply_down({index, panel}, next, product);
-                device_.path.combine({
+                device_.path.common->combine({
                     .tile = products_first_ ? stored_product(run, panel) : product,
                     .count = run.count,
                     .bias = layer_.down_bias.at(run.expert, panel),
@@ -177,8 +177,8 @@ class ExpertsRegion {
         for (int64_t token = 0; token < y_.rows; ++token) {
             for (int64_t panel = first; panel < end; ++panel) {
                 const auto cols = static_cast<int>(std::min<int64_t>(kPanelRows, y_.cols - panel * kPanelRows));
-                device_.path.store(sums[(panel - first) * y_.rows + token], cols, y_.dtype,
-                                   y_.at(token, panel * kPanelRows));
+                device_.path.common->store(sums[(panel - first) * y_.rows + token], cols, y_.dtype,
+                                           y_.at(token, panel * kPanelRows));
             }
         }
     }

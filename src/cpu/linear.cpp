@@ -56,7 +56,7 @@ void LinearLayer::run(Device& device, ConstMatrix x, const Assignment& assignmen
         const Matrix& y = outputs[bank];
         for (int i = 0; i < run.count; ++i) {
             void* to = y.at(first_output + assignment.slot(run.first_row + i), index * kPanelRows);
-            device.path.store(product[i], panel.rows, y.dtype, to);
+            device.path.common->store(product[i], panel.rows, y.dtype, to);
         }
     };
 

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "cpu/prefetcher.hpp"
 #include "moeq/activation.hpp"
 #include "moeq/matrix.hpp"
 
@@ -17,8 +18,8 @@ inline constexpr int kPanelRows = 32;
 /// Activations are prepared in blocks of this many columns, so one panel of gate and up gives one block for down.
 inline constexpr int kStepCols = 32;
 
-/// The type that a kernel multiplies in. A prepared token row is a QuantizedBlock or 32 floats for each step.
-enum Arithmetic { kInt8, kFloat, kArithmetics };
+/// The type that a kernel multiplies in. A prepared token row is a QuantizedBlock or 32 numbers for each step.
+enum Arithmetic { kInt8, kBf16, kFloat, kArithmetics };
 
 struct alignas(16) QuantizedBlock {
     int8_t codes[kStepCols];  ///< -127 to 127
@@ -27,7 +28,7 @@ struct alignas(16) QuantizedBlock {
     float half_sums[2];  ///< the same for each 16 columns
 };
 
-inline constexpr int kStepBytes[kArithmetics] = {sizeof(QuantizedBlock), sizeof(float) * kStepCols};
+inline constexpr int kStepBytes[kArithmetics] = {sizeof(QuantizedBlock), 2 * kStepCols, 4 * kStepCols};
 
 /// One token's results for one panel.
 struct alignas(64) TileRow {
@@ -44,13 +45,18 @@ struct Panel {
     int scale_shift;
 };
 
+/// Packs up to a chunk of a source panel, from block `first` on, with zeros for missing rows and columns.
+using PackBlocks = void (*)(const Panel& source, int64_t first, int blocks, uint8_t* out, Prefetcher& ahead);
+
 /// out[t] = panel * tokens[t]
 struct PanelProduct {
     Panel panel;
     Panel next;  ///< What this thread will probably read next.
     const void* const* tokens;
     int count;
-    bool expand;  ///< The tiled kernel, not the streaming one. Both give the same bits.
+    bool expand;      ///< The tiled kernel, not the streaming one. Both give the same bits.
+    bool eager;       ///< For the Prefetcher.
+    PackBlocks pack;  ///< For a panel that is not packed.
     TileRow* out;
 };
 
@@ -83,13 +89,14 @@ struct ProductKernel {
     int stream_tokens;                           ///< The most tokens for which streaming beats expanding.
 };
 
-struct FormatKernels {
-    /// Packs a whole panel, with zeros for missing rows and columns.
-    void (*pack)(const Panel& source, uint8_t* out);
-    ProductKernel products[kArithmetics];
+struct PackKernel {
+    PackBlocks blocks;
+    void (*panel)(const Panel& source, uint8_t* out);
 };
 
+/// Everything that one instruction set does in one arithmetic.
 struct ArithmeticKernels {
+    const ProductKernel* products;  ///< In the order of format::All.
     /// Converts a token, with zeros up to a whole step.
     void (*prepare)(const void* token, DType dtype, int64_t cols, void* out);
     void (*activate)(const Activate&);
@@ -97,10 +104,9 @@ struct ArithmeticKernels {
     double (*spin)(int64_t rounds);
 };
 
-struct Path {
-    const char* name;
-    const FormatKernels* formats;  ///< In the order of format::All.
-    ArithmeticKernels arithmetics[kArithmetics];
+/// What is the same in any arithmetic.
+struct CommonKernels {
+    const PackKernel* packers;  ///< In the order of format::All.
     void (*combine)(const Combine&);
     /// Writes the first `cols` values.
     void (*store)(const TileRow& row, int cols, DType dtype, void* out);
@@ -108,8 +114,16 @@ struct Path {
     void (*read)(const uint8_t* data, size_t bytes);
 };
 
-extern const Path kPortablePath;
-extern const Path kAvx2Path;
-extern const Path kAvx512Path;
+/// An extension adds kernels for one arithmetic, and its path borrows the rest.
+struct Path {
+    const char* name;
+    const CommonKernels* common;
+    const ArithmeticKernels* arithmetics[kArithmetics];  ///< Null where the CPU has no such instructions.
+};
+
+extern const CommonKernels kPortableCommon, kAvx2Common, kAvx512Common;
+extern const ArithmeticKernels kPortableInt8, kAvx2Int8, kAvx512Int8, kAvx512VnniInt8;
+extern const ArithmeticKernels kAvx512Bf16;
+extern const ArithmeticKernels kPortableFloat, kAvx2Float, kAvx512Float;
 
 }  // namespace moeq::cpu

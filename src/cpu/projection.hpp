@@ -4,9 +4,13 @@
 #include <string>
 
 #include "cpu/bank.hpp"
+#include "cpu/dispatch.hpp"
 #include "moeq/options.hpp"
 
 namespace moeq::cpu {
+
+/// Null if the path has none.
+const ProductKernel* product_kernel(const Path& path, Arithmetic arithmetic, Format format);
 
 /// A bank of weights with the kernels chosen for it.
 class Projection {
@@ -19,7 +23,8 @@ class Projection {
 
     void multiply(const Panel& panel, const Panel& next, const void* const* tokens, int count, TileRow* out) const {
         const bool expand = expands(count);
-        (by_rows_ && !expand ? kernel_->multiply_rows : kernel_->multiply)({panel, next, tokens, count, expand, out});
+        (by_rows_ && !expand ? kernel_->multiply_rows
+                             : kernel_->multiply)({panel, next, tokens, count, expand, eager_, pack_, out});
     }
     std::string explain(int64_t tokens) const;
 
@@ -32,8 +37,10 @@ class Projection {
     const Path* path_;
     Arithmetic arithmetic_;
     const ProductKernel* kernel_;
+    PackBlocks pack_;
     Kernel family_;
     bool by_rows_;
+    bool eager_ = prefetches_eagerly();
 };
 
 }  // namespace moeq::cpu

@@ -15,6 +15,7 @@
 //   bias(b, group)            only if kZero is kHasBias: weight = scale * code + bias
 // and a FloatFormat has:
 //   value(b, col)             the weight itself
+//   bf16_pair(b, pair)        only if kExactInBf16: columns 2 * pair and 2 * pair + 1, in the halves of a word
 
 #include <cstdint>
 
@@ -35,13 +36,17 @@ inline constexpr int kHasBias = -1;
 struct IntegerFormat {
     static constexpr bool kInteger = true;
     static constexpr bool kBlockScales = false;
+    static constexpr bool kExactInBf16 = false;
     static constexpr int kGroupCols = 32;
+    /// At most a shift and a mask for each quad, and plain scales.
+    static constexpr bool kCheapCodes = false;
 };
 
 /// One number to a weight, so rows may end inside a kernel's 16-byte block.
 struct FloatFormat {
     static constexpr bool kInteger = false;
     static constexpr bool kBlockScales = false;
+    static constexpr bool kExactInBf16 = false;
     static constexpr int kBlockBytes = 16;
 };
 

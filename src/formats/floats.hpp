@@ -28,12 +28,14 @@ struct F16 : FloatFormat {
 struct BF16 : FloatFormat {
     static constexpr const char* kName = "bf16";
     static constexpr int kGgufType = 30, kBlockCols = 8;
+    static constexpr bool kExactInBf16 = true;
     static constexpr Field kFields[] = {{4, 4}};
 
     static float reference(const uint8_t* block, int col) { return bf16_to_f32(load<uint16_t>(block + 2 * col)); }
 
+    MOEQ_INLINE static auto bf16_pair(const auto& b, int pair) { return b.word(4 * pair); }
     MOEQ_INLINE static auto value(const auto& b, int col) {
-        const auto pair = b.word(col / 2 * 4);
+        const auto pair = bf16_pair(b, col / 2);
         return b.as_float(col % 2 == 0 ? pair << 16 : pair & 0xFFFF0000);
     }
 };

@@ -16,6 +16,7 @@ struct LinearQuant : IntegerFormat {
 struct Q8_0 : LinearQuant {
     static constexpr const char* kName = "q8_0";
     static constexpr int kGgufType = 8, kBlockBytes = 34, kMaxCode = 255, kZero = 128;
+    static constexpr bool kCheapCodes = true;
     static constexpr Field kFields[] = {{2, 1}, {4, 8}};
 
     static float reference(const uint8_t* block, int col) {
@@ -29,6 +30,7 @@ struct Q8_0 : LinearQuant {
 struct Q4_0 : LinearQuant {
     static constexpr const char* kName = "q4_0";
     static constexpr int kGgufType = 2, kBlockBytes = 18, kMaxCode = 15, kZero = 8;
+    static constexpr bool kCheapCodes = true;
     static constexpr Field kFields[] = {{2, 1}, {4, 4}};
 
     static float reference(const uint8_t* block, int col) {

@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "cpu/dispatch.hpp"
-#include "formats/registry.hpp"
+#include "cpu/projection.hpp"
 #include "support/names.hpp"
 #include "support/system.hpp"
 
@@ -73,10 +73,7 @@ std::vector<std::string> isas() {
 }
 
 bool supports(Format format, std::string_view device) {
-    if (!has_device(device)) return false;
-    const FormatInfo& info = format.info();
-    return cpu::choose_path("").formats[info.index()].products[info.integer ? cpu::kInt8 : cpu::kFloat].multiply !=
-           nullptr;
+    return has_device(device) && cpu::product_kernel(cpu::choose_path(""), cpu::kFloat, format) != nullptr;
 }
 
 }  // namespace moeq

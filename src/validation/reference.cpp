@@ -50,6 +50,25 @@ std::vector<double> run_expert(const LayerWeights& layer, int64_t expert, std::s
 
 }  // namespace
 
+double tolerance(Precision precision) {
+    switch (precision) {
+        case Precision::f32: return 1e-5;
+        case Precision::bf16:
+        case Precision::f16: return 6e-3;
+        case Precision::fp8: return 6e-2;
+        case Precision::nvfp4: return 0.2;
+        case Precision::mxfp4: return 0.27;
+        default: return 2e-2;
+    }
+}
+
+Precision precision_in(std::string_view explanation) {
+    for (const char* name : {"mxfp4", "nvfp4", "fp8", "int8", "bf16", "f16"}) {
+        if (explanation.find(concat(" x ", name)) != std::string_view::npos) return parse_precision(name);
+    }
+    return Precision::f32;
+}
+
 double relative_l2(std::span<const float> got, std::span<const double> want) {
     require(got.size() == want.size(), "cannot compare ", got.size(), " values with ", want.size());
     double error = 0;

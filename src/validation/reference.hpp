@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string_view>
 #include <vector>
 
 #include "moeq/layer.hpp"
@@ -11,7 +12,10 @@
 namespace moeq::validation {
 
 /// The promised bound on a layer's relative L2 error, for Gaussian inputs.
-constexpr double tolerance(Precision precision) { return precision == Precision::f32 ? 1e-5 : 2e-2; }
+double tolerance(Precision precision);
+
+/// The least exact of the types that an operator's `explain` names.
+Precision precision_in(std::string_view explanation);
 
 /// |got - want| / |want|, and NaN if either has one.
 double relative_l2(std::span<const float> got, std::span<const double> want);

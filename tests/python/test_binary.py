@@ -9,6 +9,7 @@ import subprocess
 import pytest
 
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="checks x86 instructions")
+MULTIPLIES = {"avx2": "vpmaddubsw", "avx512": "vpmaddubsw", "avx512_vnni": "vpdpbusd", "avx512_bf16": "vdpbf16ps"}
 
 
 def exported(path, *flags):
@@ -24,14 +25,15 @@ def test_a_path_shares_no_code_and_baseline_code_has_no_avx(build_dir):
     for path in (build_dir / "src").rglob("*.o"):
         code = subprocess.check_output(["objdump", "--disassemble", "--no-show-raw-insn", path], text=True)
         name = path.name.removesuffix(".cpp.o")
-        if name in ("avx2", "avx512"):
+        if name in MULTIPLIES:
             seen.add(name)
             assert exported(path) == []
-            assert "vpmaddubsw" in code
-            assert ("%zmm" in code) == (name == "avx512")
+            assert MULTIPLIES[name] in code
+            assert ("%zmm" in code) == name.startswith("avx512")
+            assert name.startswith("avx512_") or not re.search("vpdpbusd|vdpbf16ps|vperm(i2|t2)?b", code)
         else:
             assert not re.search(r"\tv\w+ +\S*%[xyz]mm", code), path
-    assert seen == {"avx2", "avx512"}
+    assert seen == set(MULTIPLIES)
 
 
 @x86_only

@@ -9,7 +9,6 @@ namespace {
 
 /// AVX2 with FMA and F16C.
 struct Avx2 : Vectors<8>, PairwiseDot {
-    static constexpr const char* kName = "avx2";
     static constexpr TileShape kInt8Tile{2, 3, 2}, kFloatTile{2, 6, 2};
 
     using Raw = __m256i;

@@ -9,7 +9,6 @@ namespace {
 
 /// AVX-512 F, BW, DQ and VL, as in Skylake.
 struct Avx512 : Vectors<16>, PairwiseDot {
-    static constexpr const char* kName = "avx512";
     static constexpr TileShape kInt8Tile{2, 6, 4}, kFloatTile{2, 8, 4};
 
     using Raw = __m512i;

@@ -8,7 +8,6 @@ namespace {
 
 /// 128-bit generic vectors, which the compiler lowers to whatever the architecture always has.
 struct Portable : Vectors<4>, PairwiseDot {
-    static constexpr const char* kName = "portable";
     static constexpr TileShape kInt8Tile{2, 2, 1}, kFloatTile{2, 4, 1};
 
     /// Sums of byte products, on their way to 32 bits.

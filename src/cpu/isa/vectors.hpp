@@ -34,6 +34,8 @@ MOEQ_INLINE To as(From value) {
 struct PairwiseDot {
     /// Two products of this and 127 just fit.
     static constexpr int kMaxCode = 128;
+    /// Whether decoding kCheapCodes again for each tile beats expanding them.
+    static constexpr bool kStreamsCheapCodes = false;
     /// How many results of `dot` can be added before `widen`.
     static constexpr int depth(int max_code) { return kMaxCode / max_code; }
 };

@@ -5,6 +5,7 @@
 #include <cstddef>
 
 #include "cpu/isa/vectors.hpp"
+#include "cpu/path.hpp"
 
 namespace moeq::cpu {
 
@@ -37,7 +38,7 @@ struct Ceilings {
 
     /// Repeats `sum = step(sum, operand)`, which is `operations` multiplies and adds in each lane.
     template <class Sum, class Operand>
-    MOEQ_INLINE static double spin(int64_t rounds, int operations, auto step) {
+    MOEQ_INLINE static double repeat(int64_t rounds, int operations, auto step) {
         Sum sums[kChains];
         Operand operand{};
         MOEQ_UNROLL
@@ -54,13 +55,16 @@ struct Ceilings {
         return static_cast<double>(rounds) * kChains * Isa::kLanes * operations;
     }
 
-    static double spin_int8(int64_t rounds) {
-        using Partial = typename Isa::Partial;
-        return spin<Partial, U32>(rounds, 8, [](Partial sum, U32 bytes) { return Isa::dot_add(sum, bytes, bytes); });
-    }
-
-    static double spin_float(int64_t rounds) {
-        return spin<F32, F32>(rounds, 2, [](F32 sum, F32 value) { return Isa::fma(value, value, sum); });
+    template <Arithmetic A>
+    static double spin(int64_t rounds) {
+        if constexpr (A == kInt8) {
+            using Partial = typename Isa::Partial;
+            return repeat<Partial, U32>(rounds, 8, [](Partial sum, U32 v) { return Isa::dot_add(sum, v, v); });
+        } else if constexpr (A == kBf16) {
+            return repeat<F32, U32>(rounds, 4, [](F32 sum, U32 v) { return Isa::dot_pairs(v, v, sum); });
+        } else {
+            return repeat<F32, F32>(rounds, 2, [](F32 sum, F32 v) { return Isa::fma(v, v, sum); });
+        }
     }
 };
 

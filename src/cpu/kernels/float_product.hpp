@@ -1,7 +1,8 @@
 #pragma once
 
-// Weights of any format, decoded exactly to f32, times f32 activations.
-// A block is cut into spans: the columns of a span are unrolled, and the spans are not.
+// Weights decoded exactly to f32 or bf16, times activations of that type. Kernels count in words: a word of weights
+// or of activations is one column in f32, and two in bf16.
+// A block is cut into spans: the words of a span are unrolled, and the spans are not.
 
 #include "cpu/kernels/chunk.hpp"
 #include "cpu/kernels/lanes.hpp"
@@ -9,61 +10,80 @@
 
 namespace moeq::cpu {
 
-/// Columns of any format, expanded to f32.
+/// Columns of any format, expanded to words.
+template <int WordCols>
 struct ExpandedValues {
-    static constexpr int kBlockCols = 16, kBlockBytes = 4 * kBlockCols, kSpanCols = kBlockCols;
+    static constexpr int kBlockCols = 16 * WordCols, kBlockBytes = 64, kSpanCols = kBlockCols;
     static constexpr bool kBlockScales = false;
     static constexpr int kPrefetchLevel = 2;
 
-    MOEQ_INLINE static auto value(const auto& b, int /*span*/, int col) { return b.as_float(b.word(4 * col)); }
+    MOEQ_INLINE static auto word(const auto& b, int /*span*/, int index) { return b.word(4 * index); }
 };
 
 /// A packed format with the interface of ExpandedValues.
-template <class Isa, class F>
+template <class Isa, class F, int WordCols>
 struct PackedValues {
+    using U32 = typename Isa::U32;
+
     static constexpr int kBlockCols = F::kBlockCols, kBlockBytes = F::kBlockBytes;
     static constexpr int kSpanCols = smaller(kBlockCols, kStepCols);
     static constexpr bool kBlockScales = F::kBlockScales;
     static constexpr int kPrefetchLevel = 1;
-    using Expanded = ExpandedValues;
+    using Expanded = ExpandedValues<WordCols>;
 
-    MOEQ_INLINE static auto value(const Lanes<Isa>& b, int span, int col) {
-        if constexpr (F::kInteger) {
+    MOEQ_INLINE static U32 word(const Lanes<Isa>& b, int span, int index) {
+        if constexpr (WordCols == 2) {
+            return F::bf16_pair(b, index);
+        } else if constexpr (F::kInteger) {
             // Columns that share a quad or a group make the same calls, which the compiler merges.
-            const int group = span * (kSpanCols / F::kGroupCols) + col / F::kGroupCols;
-            const auto code = b.to_float(b.byte_of(F::codes(b, span * (kSpanCols / 4) + col / 4), col % 4));
+            const int group = span * (kSpanCols / F::kGroupCols) + index / F::kGroupCols;
+            const auto code = b.to_float(b.byte_of(F::codes(b, span * (kSpanCols / 4) + index / 4), index % 4));
             const auto scale = F::scale(b, group);
             if constexpr (F::kZero == format::kHasBias) {
-                return Isa::fma(code, scale, F::bias(b, group));
+                return as<U32>(Isa::fma(code, scale, F::bias(b, group)));
             } else {
-                return Isa::fma(code, scale, scale * float{-F::kZero});
+                return as<U32>(Isa::fma(code, scale, scale * float{-F::kZero}));
             }
         } else {
-            return F::value(b, col);
+            return as<U32>(F::value(b, index));
         }
     }
 };
 
-template <class Isa>
+template <class Isa, Arithmetic A>
 struct FloatProduct {
     using F32 = typename Isa::F32;
+    using U32 = typename Isa::U32;
 
     static constexpr TileShape kTile = Isa::kFloatTile;
     static constexpr int kVectors = kTile.vectors;
+    static constexpr int kWordCols = A == kBf16 ? 2 : 1;
 
     template <class F>
-    using Packed = PackedValues<Isa, F>;
+    static constexpr bool kTakes = A == kFloat || F::kExactInBf16;
+    template <class F>
+    using Packed = PackedValues<Isa, F, kWordCols>;
 
     template <class W>
     static constexpr int kTileTokens = kTile.tokens;
     /// Integer codes are so dear to decode that expanding them costs little more.
     template <class F>
     static constexpr int kStreamTokens = F::kInteger ? 1 : kTile.stream_tokens;
+    template <class F>
+    static constexpr bool kAlwaysStreams = false;
 
     template <class W>
     static constexpr int kTicksPerBlock = W::kBlockCols / W::kSpanCols;
 
-    /// Calls `visit(decode, first column in the chunk)` for each span. `decode(row, col)` gives a vector of weights.
+    MOEQ_INLINE static F32 multiply_add(U32 weights, U32 x, F32 sum) {
+        if constexpr (A == kBf16) {
+            return Isa::dot_pairs(weights, x, sum);
+        } else {
+            return Isa::fma(as<F32>(weights), as<F32>(x), sum);
+        }
+    }
+
+    /// Calls `visit(decode, first word in the chunk)` for each span. `decode(row, word)` gives a vector of weights.
     template <class W>
     MOEQ_INLINE static void for_each_span(const Chunk& chunk, auto visit) {
         for (int index = 0; index < chunk.blocks; ++index) {
@@ -71,34 +91,35 @@ struct FloatProduct {
             const float block_scale = W::kBlockScales ? chunk.scales[(chunk.first_col + at) >> chunk.scale_shift] : 1;
 #pragma GCC unroll 1
             for (int span = 0; span < kTicksPerBlock<W>; ++span) {
-                const auto decode = [&](int row, int col) MOEQ_INLINE_LAMBDA {
-                    return W::value(Lanes<Isa>{chunk.block<W>(index), row, block_scale}, span, col);
+                const auto decode = [&](int row, int word) MOEQ_INLINE_LAMBDA {
+                    return W::word(Lanes<Isa>{chunk.block<W>(index), row, block_scale}, span, word);
                 };
-                visit(decode, at + span * W::kSpanCols);
+                visit(decode, (at + span * W::kSpanCols) / kWordCols);
             }
         }
     }
 
     /// Sums the chunk's products for the tile's rows. W is PackedValues or ExpandedValues.
     template <class W, int Tokens>
-    MOEQ_INLINE static void multiply(const Chunk& chunk, int first_row, const void* const* tokens,
-                                     Prefetcher<Isa>& ahead, F32 (&sums)[Tokens][kVectors]) {
-        const float* x[Tokens];
+    MOEQ_INLINE static void multiply(const Chunk& chunk, int first_row, const void* const* tokens, Prefetcher& ahead,
+                                     F32 (&sums)[Tokens][kVectors]) {
+        const uint8_t* x[Tokens];
         MOEQ_UNROLL
-        for (int t = 0; t < Tokens; ++t) x[t] = static_cast<const float*>(tokens[t]) + chunk.first_col;
+        for (int t = 0; t < Tokens; ++t)
+            x[t] = static_cast<const uint8_t*>(tokens[t]) + chunk.first_col * (4 / kWordCols);
         for_each_span<W>(chunk, [&](auto decode, int64_t at) MOEQ_INLINE_LAMBDA {
-            ahead.template tick<W::kPrefetchLevel>();
+            ahead.tick<W::kPrefetchLevel>();
             MOEQ_UNROLL
-            for (int col = 0; col < W::kSpanCols; ++col) {
-                F32 weights[kVectors];
+            for (int word = 0; word < W::kSpanCols / kWordCols; ++word) {
+                U32 weights[kVectors];
                 MOEQ_UNROLL
-                for (int v = 0; v < kVectors; ++v) weights[v] = decode(first_row + v * Isa::kLanes, col);
+                for (int v = 0; v < kVectors; ++v) weights[v] = decode(first_row + v * Isa::kLanes, word);
                 MOEQ_UNROLL
                 for (int t = 0; t < Tokens; ++t) {
-                    const F32 value = Isa::splat((x[t] + at)[col]);
+                    const auto value = as<U32>(Isa::splat(load<float>(x[t] + 4 * at + 4 * word)));
                     MOEQ_UNROLL
                     for (int v = 0; v < kVectors; ++v)
-                        sums[t][v] = Isa::opaque(Isa::fma(weights[v], value, sums[t][v]));
+                        sums[t][v] = Isa::opaque(multiply_add(weights[v], value, sums[t][v]));
                 }
             }
         });
@@ -111,13 +132,16 @@ struct FloatProduct {
             for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
                 uint8_t* to = out + packed_offset(4 * static_cast<int>(at), 4, row);
                 MOEQ_UNROLL
-                for (int col = 0; col < W::kSpanCols; ++col) store(to + 4 * col * kPanelRows, decode(row, col));
+                for (int word = 0; word < W::kSpanCols / kWordCols; ++word) {
+                    store(to + 4 * word * kPanelRows, decode(row, word));
+                }
             }
         });
-        const int cols = chunk.blocks * W::kBlockCols;
-        const int padded = round_up(cols, ExpandedValues::kBlockCols);
-        if (padded > cols) __builtin_memset(out + 4 * cols * kPanelRows, 0, 4 * (padded - cols) * kPanelRows);
-        return padded / ExpandedValues::kBlockCols;
+        constexpr int kBlockWords = W::Expanded::kBlockBytes / 4;
+        const int words = chunk.blocks * W::kBlockCols / kWordCols;
+        const int padded = round_up(words, kBlockWords);
+        if (padded > words) __builtin_memset(out + 4 * words * kPanelRows, 0, 4 * (padded - words) * kPanelRows);
+        return padded / kBlockWords;
     }
 };
 

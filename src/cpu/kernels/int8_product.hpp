@@ -58,6 +58,8 @@ struct Int8Product {
     static constexpr int kVectors = kTile.vectors;
 
     template <class F>
+    static constexpr bool kTakes = F::kInteger;
+    template <class F>
     using Packed = PackedCodes<Isa, F>;
 
     /// Wide codes need a second set of integer sums, which leaves registers for fewer tokens.
@@ -66,6 +68,8 @@ struct Int8Product {
         W::kDigits == 1 && W::kDepth == W::kGroupCols / 4 ? kTile.tokens : larger(kTile.tokens * 2 / 3, 1);
     template <class F>
     static constexpr int kStreamTokens = kTile.stream_tokens;
+    template <class F>
+    static constexpr bool kAlwaysStreams = Isa::kStreamsCheapCodes && F::kCheapCodes;
 
     /// The exact products of one group of a block. `x` is the step that holds it.
     template <class W, int Tokens>
@@ -123,8 +127,8 @@ struct Int8Product {
 
     /// Sums the chunk's products for the tile's rows. W is PackedCodes or ExpandedCodes.
     template <class W, int Tokens>
-    MOEQ_INLINE static void multiply(const Chunk& chunk, int first_row, const void* const* tokens,
-                                     Prefetcher<Isa>& ahead, F32 (&sums)[Tokens][kVectors]) {
+    MOEQ_INLINE static void multiply(const Chunk& chunk, int first_row, const void* const* tokens, Prefetcher& ahead,
+                                     F32 (&sums)[Tokens][kVectors]) {
         constexpr int kStepGroups = kStepCols / W::kGroupCols;
         const QuantizedBlock* x[Tokens];
         MOEQ_UNROLL
@@ -137,7 +141,7 @@ struct Int8Product {
             for (int v = 0; v < kVectors; ++v) b[v] = {chunk.block<W>(index), first_row + v * Isa::kLanes};
             MOEQ_UNROLL
             for (int group = 0; group < W::kBlockCols / W::kGroupCols; ++group) {
-                if (group % kStepGroups == 0) ahead.template tick<W::kPrefetchLevel>();
+                if (group % kStepGroups == 0) ahead.tick<W::kPrefetchLevel>();
                 add_group<W>(b, group, x, sums);
                 MOEQ_UNROLL
                 for (int t = 0; t < Tokens; ++t) x[t] += (group + 1) % kStepGroups == 0 ? 1 : 0;

@@ -67,11 +67,11 @@ MOEQ_INLINE void pack_fields(const uint8_t* block, int64_t stride, int row, uint
 /// one cache set; and the copy is where missing rows and columns become zeros.
 template <class Isa, class F>
 [[gnu::noinline]] void pack_blocks(const Panel& source, int64_t first, int blocks, uint8_t* out,
-                                   Prefetcher<Isa>& prefetcher) {
+                                   Prefetcher& prefetcher) {
     constexpr int kVectorBytes = sizeof(typename Isa::U32);
     constexpr int kStride = round_up(kChunkBlocks<F> * F::kBlockBytes, kVectorBytes);
     alignas(64) uint8_t rows[kPanelRows][kStride];
-    Prefetcher<Isa> ahead = prefetcher;
+    Prefetcher ahead = prefetcher;
 
     const int64_t offset = first * F::kBlockBytes;
     const uint8_t* from = source.data + offset;
@@ -80,7 +80,7 @@ template <class Isa, class F>
     const bool whole_blocks = offset + blocks * F::kBlockBytes <= stride;
     const int64_t readable = source.rows * stride - offset - kStride;
     for (int r = 0; r < kPanelRows; ++r) {
-        if (r % (kPanelRows / kCopyTicks) == 0) ahead.template tick<2>();
+        if (r % (kPanelRows / kCopyTicks) == 0) ahead.tick<2>();
         if (whole_blocks && r * stride <= readable) [[likely]] {
             MOEQ_UNROLL
             for (int at = 0; at < kStride; at += kVectorBytes) {
@@ -93,7 +93,7 @@ template <class Isa, class F>
         }
     }
     for (int index = 0; index < blocks; ++index, out += F::kBlockBytes * kPanelRows) {
-        ahead.template tick<2>();
+        ahead.tick<2>();
         for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
             pack_fields<Isa, F>(rows[row] + index * F::kBlockBytes, kStride, row, out);
         }
@@ -106,7 +106,7 @@ void pack_panel(const Panel& source, uint8_t* out) {
     constexpr int kMost = kChunkBlocks<F>;
     const auto blocks = static_cast<int>(ceil_div(source.cols, F::kBlockCols));
     const int64_t bytes = source.row_bytes * source.rows;
-    Prefetcher<Isa> next_panel(source.data + bytes, bytes, pack_ticks<F>(blocks));
+    Prefetcher next_panel(source.data + bytes, bytes, pack_ticks<F>(blocks), false);
     for (int first = 0; first < blocks; first += kMost, out += kMost * F::kBlockBytes * kPanelRows) {
         pack_blocks<Isa, F>(source, first, smaller(kMost, blocks - first), out, next_panel);
     }

@@ -15,10 +15,9 @@ namespace moeq::cpu {
 /// Adds a chunk's products to `Tokens` rows of `out`, which the first chunk overwrites. Summing each chunk from zero
 /// keeps long rows accurate.
 template <class Isa, class Product, class W, int Tokens>
-[[gnu::noinline]] void add_tile(const Chunk& chunk, const void* const* tokens, TileRow* out,
-                                Prefetcher<Isa>& prefetcher) {
+[[gnu::noinline]] void add_tile(const Chunk& chunk, const void* const* tokens, TileRow* out, Prefetcher& prefetcher) {
     using F32 = typename Isa::F32;
-    Prefetcher<Isa> ahead = prefetcher;
+    Prefetcher ahead = prefetcher;
 #pragma GCC unroll 1
     for (int row = 0; row < kPanelRows; row += Product::kVectors * Isa::kLanes) {
         F32 sums[Tokens][Product::kVectors] = {};
@@ -38,8 +37,7 @@ template <class Isa, class Product, class W, int Tokens>
 
 /// Covers `count` tokens with tiles of `Tokens`, and one smaller tile for the rest.
 template <class Isa, class Product, class W, int Tokens>
-MOEQ_INLINE void add_tiles(const Chunk& chunk, const void* const* tokens, int count, TileRow* out,
-                           Prefetcher<Isa>& ahead) {
+MOEQ_INLINE void add_tiles(const Chunk& chunk, const void* const* tokens, int count, TileRow* out, Prefetcher& ahead) {
     for (; count >= Tokens; count -= Tokens, tokens += Tokens, out += Tokens) {
         add_tile<Isa, Product, W, Tokens>(chunk, tokens, out, ahead);
     }
@@ -67,11 +65,11 @@ struct PanelKernel {
     }
 
     /// A packed panel is read in order: what to fetch during the chunk that starts at block `first`.
-    MOEQ_INLINE static Prefetcher<Isa> next_chunk(const PanelProduct& job, int first, int blocks) {
+    MOEQ_INLINE static Prefetcher next_chunk(const PanelProduct& job, int first, int blocks) {
         const int end = smaller(first + kChunkBlocks, blocks);
         const uint8_t* from = end < blocks ? job.panel.data + int64_t{end} * kPackedBlockBytes : job.next.data;
         const int wanted = smaller(kChunkBlocks, end < blocks ? blocks - end : blocks);
-        return {from, wanted * kPackedBlockBytes, ticks(job, end - first)};
+        return {from, wanted * kPackedBlockBytes, ticks(job, end - first), job.eager};
     }
 
     /// Both pointers are restricted, or every store would make the compiler decode the block's scales again.
@@ -86,8 +84,8 @@ struct PanelKernel {
         const Panel& panel = job.panel;
         const auto blocks = static_cast<int>(ceil_div(panel.cols, F::kBlockCols));
         // A source panel is read across its rows, so all of it must have arrived before its first chunk.
-        Prefetcher<Isa> ahead;
-        if (!panel.packed) ahead = {job.next.data, job.next.row_bytes * job.next.rows, ticks(job, blocks)};
+        Prefetcher ahead;
+        if (!panel.packed) ahead = {job.next.data, job.next.row_bytes * job.next.rows, ticks(job, blocks), job.eager};
         for (int first = 0; first < blocks; first += kChunkBlocks) {
             const int count = smaller(kChunkBlocks, blocks - first);
             Chunk chunk{packed, int64_t{first} * F::kBlockCols, count, panel.scales, panel.scale_shift};
@@ -95,7 +93,7 @@ struct PanelKernel {
                 ahead = next_chunk(job, first, blocks);
                 chunk.data = panel.data + int64_t{first} * kPackedBlockBytes;
             } else {
-                pack_blocks<Isa, F>(panel, first, count, packed, ahead);
+                job.pack(panel, first, count, packed, ahead);
             }
             if (job.expand) {
                 chunk.blocks = expand(chunk, chunk.data, expanded);

@@ -11,9 +11,11 @@
 
 namespace moeq::cpu {
 
-template <class Isa, class F>
+template <class Isa, class Product, class F>
 struct RowKernel {
     using F32 = typename Isa::F32;
+    using U32 = typename Isa::U32;
+    using W = typename Product::template Packed<F>;
 
     static constexpr int kLanes = Isa::kLanes;
     static constexpr int kStreamTokens = Isa::kFloatTile.stream_tokens;
@@ -22,13 +24,14 @@ struct RowKernel {
     /// A load puts one unit in each lane, as in a packed block, but here the lanes are consecutive units of a row.
     static constexpr int kUnitBytes = F::kFields[0].unit_bytes, kLoadBytes = kUnitBytes * kLanes;
     static constexpr int kUnitCols = F::kBlockCols * kUnitBytes / F::kBlockBytes, kLoadCols = kUnitCols * kLanes;
-    static_assert(kUnitCols <= 2 && kStepCols % kLoadCols == 0);
+    static constexpr int kUnitWords = kUnitCols / Product::kWordCols;
+    static_assert(kUnitWords <= 2 && kStepCols % kLoadCols == 0);
 
-    /// The activations for column `Col` of each lane's unit.
-    template <int Col, int... Lane>
-    MOEQ_INLINE static F32 activations(const float* x, std::integer_sequence<int, Lane...> /*lanes*/) {
-        if constexpr (kUnitCols == 1) return load<F32>(x);
-        return __builtin_shufflevector(load<F32>(x), load<F32>(x + kLanes), 2 * Lane + Col...);
+    /// The activations for word `Word` of each lane's unit.
+    template <int Word, int... Lane>
+    MOEQ_INLINE static U32 activations(const uint8_t* x, std::integer_sequence<int, Lane...> /*lanes*/) {
+        if constexpr (kUnitWords == 1) return load<U32>(x);
+        return __builtin_shufflevector(load<U32>(x), load<U32>(x + sizeof(U32)), 2 * Lane + Word...);
     }
 
     template <int Tokens>
@@ -37,15 +40,15 @@ struct RowKernel {
         constexpr std::make_integer_sequence<int, kLanes> kEachLane;
         const float block_scale = F::kBlockScales ? panel.scales[col >> panel.scale_shift] : 1;
         MOEQ_UNROLL
-        for (int in_unit = 0; in_unit < kUnitCols; ++in_unit) {
+        for (int in_unit = 0; in_unit < kUnitWords; ++in_unit) {
             MOEQ_UNROLL
             for (int t = 0; t < Tokens; ++t) {
-                const float* from = static_cast<const float*>(tokens[t]) + col;
-                const F32 x = in_unit == 0 ? activations<0>(from, kEachLane) : activations<1>(from, kEachLane);
+                const uint8_t* from = static_cast<const uint8_t*>(tokens[t]) + col * (4 / Product::kWordCols);
+                const U32 x = in_unit == 0 ? activations<0>(from, kEachLane) : activations<1>(from, kEachLane);
                 MOEQ_UNROLL
                 for (int s = 0; s < kStreams; ++s) {
-                    const F32 weights = F::value(Lanes<Isa>{rows[s] + offset, 0, block_scale}, in_unit);
-                    sums[t][s] = Isa::fma(weights, x, sums[t][s]);
+                    const U32 weights = W::word(Lanes<Isa>{rows[s] + offset, 0, block_scale}, 0, in_unit);
+                    sums[t][s] = Product::multiply_add(weights, x, sums[t][s]);
                 }
             }
         }

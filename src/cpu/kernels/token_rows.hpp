@@ -53,7 +53,10 @@ struct TokenRows {
             quantize(values, *static_cast<QuantizedBlock*>(out));
         } else {
             MOEQ_UNROLL
-            for (int v = 0; v < kVectors; ++v) store(static_cast<float*>(out) + v * kLanes, values[v]);
+            for (int v = 0; v < kVectors; ++v) {
+                uint8_t* to = static_cast<uint8_t*>(out) + v * kStepBytes[A] / kVectors;
+                store_floats(to, A == kBf16 ? DType::bf16 : DType::f32, values[v]);
+            }
         }
     }
 

@@ -1,9 +1,11 @@
 #include "cpu/isa/portable.hpp"
 
-#include "cpu/kernels/make_path.hpp"
+#include "cpu/kernels/tables.hpp"
 
 namespace moeq::cpu {
 
-constinit const Path kPortablePath = make_path<Portable>();
+constinit const CommonKernels kPortableCommon = Tables<Portable>::common();
+constinit const ArithmeticKernels kPortableInt8 = Tables<Portable>::arithmetic<kInt8>();
+constinit const ArithmeticKernels kPortableFloat = Tables<Portable>::arithmetic<kFloat>();
 
 }  // namespace moeq::cpu

@@ -1,0 +1,53 @@
+#pragma once
+
+// Instantiates the kernels for an instruction set.
+
+#include <type_traits>
+
+#include "cpu/kernels/ceilings.hpp"
+#include "cpu/kernels/float_product.hpp"
+#include "cpu/kernels/int8_product.hpp"
+#include "cpu/kernels/panel_product.hpp"
+#include "cpu/kernels/row_product.hpp"
+#include "cpu/kernels/token_rows.hpp"
+#include "formats/list.hpp"
+
+namespace moeq::cpu {
+
+template <class Isa, Arithmetic A, class F>
+constexpr ProductKernel product_kernel() {
+    using Product = std::conditional_t<A == kInt8, Int8Product<Isa>, FloatProduct<Isa, A>>;
+    ProductKernel kernel{};
+    if constexpr (Product::template kTakes<F>) {
+        kernel.multiply = PanelKernel<Isa, Product, F>::multiply;
+        kernel.stream_tokens = Product::template kAlwaysStreams<F> ? INT32_MAX : Product::template kStreamTokens<F>;
+        if constexpr (!F::kInteger) kernel.multiply_rows = RowKernel<Isa, Product, F>::multiply;
+    }
+    return kernel;
+}
+
+template <class Isa, class List = format::All>
+struct Tables;
+
+template <class Isa, class... F>
+struct Tables<Isa, format::List<F...>> {
+    using Rows = TokenRows<Isa>;
+
+    template <Arithmetic A>
+    static constexpr ProductKernel kProducts[] = {product_kernel<Isa, A, F>()...};
+
+    template <Arithmetic A>
+    static constexpr ArithmeticKernels arithmetic() {
+        return {kProducts<A>, Rows::template prepare<A>, Rows::template activate<A>, Ceilings<Isa>::template spin<A>};
+    }
+
+    /// A template, so that it is only instantiated where it is used.
+    template <class Own = Isa>
+    static constexpr PackKernel kPackers[] = {{pack_blocks<Own, F>, pack_panel<Own, F>}...};
+
+    static constexpr CommonKernels common() {
+        return {kPackers<>, Rows::combine, Rows::store_row, Ceilings<Isa>::read};
+    }
+};
+
+}  // namespace moeq::cpu
