@@ -37,14 +37,15 @@ void add_operator_flags(CLI::App& command, OperatorFlags& flags) {
     add_number(command, "--threads", flags.threads, "Threads (default: the physical cores allowed)");
     command.add_option("--device", flags.device, "Device")->capture_default_str();
     command.add_option("--isa", flags.isa, "CPU path, as `moeq info` lists them");
-    command.add_option("--precision", flags.precision, "auto, int8 or f32")->capture_default_str();
+    command.add_option("--precision", flags.precision, "auto, int8, f32, bf16, f16, fp8, mxfp4 or nvfp4")
+        ->capture_default_str();
     command.add_option("--kernel", flags.kernel, "auto, matvec or gemm")->capture_default_str();
     command.add_flag("--batch-invariant", flags.batch_invariant, "Give a token the same bits in any batch");
     command.add_flag("--no-repack", flags.no_repack, "Compute from the source bytes, with no packed copy");
 }
 
 void add_run(CLI::App& command, RunArguments& arguments) {
-    command.add_option("file", arguments.file, "A GGUF file, or any shard of one")->required();
+    command.add_option("file", arguments.file, "A GGUF file, any shard of one, or a Hugging Face folder")->required();
     add_number(command, "--layer", arguments.layer, "The layer's number")->required();
     command.add_option("--input", arguments.input, "A .npy array of floats, [..., hidden]")->required();
     command.add_option("--output", arguments.output, "The .npy file to write, shaped like the input")->required();
@@ -52,7 +53,7 @@ void add_run(CLI::App& command, RunArguments& arguments) {
 }
 
 void add_verify(CLI::App& command, VerifyArguments& arguments) {
-    auto* file = command.add_option("file", arguments.file, "A GGUF file (default: a built-in layer in every format)");
+    auto* file = command.add_option("file", arguments.file, "A model (default: a built-in layer in every format)");
     as_list(add_number(command, "--layer", arguments.layers, "Only these layers"))->needs(file);
     as_list(command.add_option("--format", arguments.formats, "Only these formats"))->excludes(file);
     add_number(command, "--tokens", arguments.tokens, "Tokens")
@@ -62,7 +63,7 @@ void add_verify(CLI::App& command, VerifyArguments& arguments) {
 }
 
 void add_bench(CLI::App& command, BenchArguments& arguments) {
-    auto* file = command.add_option("file", arguments.file, "A GGUF file (default: a named shape)");
+    auto* file = command.add_option("file", arguments.file, "A model (default: a named shape)");
     as_list(add_number(command, "--layer", arguments.layers, "Only these layers"))->needs(file);
     command.add_option("--shape", arguments.shape, list_names(kShapes))->capture_default_str()->excludes(file);
     command.add_option("--format", arguments.format, "Weight format (default: the shape's)")->excludes(file);
@@ -100,7 +101,7 @@ int execute(int argc, char** argv) {
     BenchArguments to_bench;
     add_command("info", "Show the CPU, its paths and the formats", info);
     add_command("inspect", "List a model's MoE layers", [&] { return inspect(inspected); })
-        ->add_option("file", inspected, "A GGUF file, or any shard of one")
+        ->add_option("file", inspected, "A GGUF file, any shard of one, or a Hugging Face folder")
         ->required();
     add_run(*add_command("run", "Run one layer on an array", [&] { return run(to_run); }), to_run);
     add_verify(*add_command("verify", "Compare with float64", [&] { return verify(to_verify); }), to_verify);

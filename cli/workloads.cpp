@@ -24,7 +24,7 @@ struct SlotCost {
     int64_t operations = 0;
 
     void add(const Weights& weights) {
-        bytes += std::ssize(weights.expert(0));
+        bytes += weights.packed_bytes() / weights.shape.experts;
         operations += 2 * weights.shape.rows * weights.shape.cols;
     }
     Call call(std::span<const int32_t> ids, std::function<void(const CallOptions&)> run) const {

@@ -21,6 +21,7 @@ add_library(moeq_objects OBJECT
     capi/checkpoint.cpp
     capi/context.cpp
     capi/operators.cpp
+    capi/quantize.cpp
     capi/weights.cpp
     checkpoint/checkpoint.cpp
     checkpoint/gguf_file.cpp
@@ -33,7 +34,9 @@ add_library(moeq_objects OBJECT
     cpu/experts.cpp
     cpu/linear.cpp
     cpu/projection.cpp
+    cpu/scale_table.cpp
     formats/registry.cpp
+    formats/row_layout.cpp
     moe/arguments.cpp
     moe/context.cpp
     moe/experts.cpp
@@ -41,12 +44,17 @@ add_library(moeq_objects OBJECT
     moe/linear.cpp
     moe/names.cpp
     moe/plan.cpp
+    moe/quantize.cpp
     moe/router.cpp
     moe/weights.cpp
+    quantize/activations.cpp
+    quantize/fit.cpp
     support/errors.cpp
     support/pages.cpp
     support/system.cpp
 )
+# Or the compiler will not vectorize a clamp.
+set_source_files_properties(quantize/fit.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 target_compile_definitions(moeq_objects PRIVATE MOEQ_VERSION="${PROJECT_VERSION}")
 target_link_libraries(moeq_objects PRIVATE OpenMP::OpenMP_CXX)
 

@@ -60,8 +60,15 @@ enum { MOEQ_GROUP_TOP2_SUM = 0, MOEQ_GROUP_MAX = 1 };
 typedef int32_t moeq_activation_kind;
 enum { MOEQ_SILU = 0, MOEQ_GELU = 1, MOEQ_GELU_TANH = 2, MOEQ_RELU = 3, MOEQ_RELU2 = 4 };
 
+typedef int32_t moeq_scale_type;
+enum { MOEQ_SCALE_F32 = 0, MOEQ_SCALE_F16 = 1, MOEQ_SCALE_BF16 = 2, MOEQ_SCALE_E8M0 = 3, MOEQ_SCALE_E4M3 = 4 };
+
+typedef int32_t moeq_layout;
+enum { MOEQ_LAYOUT_ROWS = 0, MOEQ_LAYOUT_COLUMNS = 1, MOEQ_LAYOUT_AWQ = 2 };
+
 typedef struct moeq_context moeq_context;
 typedef struct moeq_weights moeq_weights;
+typedef struct moeq_activations moeq_activations;
 typedef struct moeq_router moeq_router;
 typedef struct moeq_experts moeq_experts;
 typedef struct moeq_linear moeq_linear;
@@ -129,16 +136,20 @@ typedef struct moeq_weights_desc {
     size_t data_bytes; /* of data, or of each of expert_data */
     int64_t expert_stride;
     const void* const* expert_data;
-    const float* scales;
+    const void* scales; /* of scale_type, with no gaps */
     size_t scale_count;
     int64_t block_rows, block_cols;
-    const void* zero_points;
-    size_t zero_point_bytes;
+    const uint8_t* zero_points;
+    size_t zero_point_count;
     const int32_t* group_index;
     size_t group_index_count;
+    moeq_scale_type scale_type;
+    moeq_layout layout;
+    int64_t row_stride, col_stride;
+    const float* expert_scales; /* null, or one for each expert */
 } moeq_weights_desc;
 #define MOEQ_WEIGHTS_DESC_INIT \
-    {sizeof(moeq_weights_desc), NULL, {1, 0, 0}, NULL, 0, 0, NULL, NULL, 0, 0, 0, NULL, 0, NULL, 0}
+    {sizeof(moeq_weights_desc), NULL, {1, 0, 0}, NULL, 0, 0, NULL, NULL, 0, 0, 0, NULL, 0, NULL, 0, 0, 0, 0, 0, NULL}
 
 /* A view: the caller's memory must outlive it, and any operator made from it without repacking. */
 MOEQ_API moeq_status moeq_weights_create(const moeq_weights_desc* desc, moeq_weights** out);
@@ -151,6 +162,32 @@ MOEQ_API moeq_shape moeq_weights_shape(const moeq_weights* weights);
 MOEQ_API moeq_status moeq_weights_dequantize(const moeq_weights* weights, float* out, size_t count);
 /* Of packed weights: one expert's original bytes. */
 MOEQ_API moeq_status moeq_weights_unpack(const moeq_weights* weights, int64_t expert, void* out, size_t bytes);
+
+/* ---- Quantizers ---- */
+
+typedef struct moeq_quantize_options {
+    size_t size;
+    const moeq_context* context; /* null: the process's own */
+    const float* importance;
+    size_t importance_count;
+    int64_t block_rows, block_cols;
+} moeq_quantize_options;
+#define MOEQ_QUANTIZE_OPTIONS_INIT {sizeof(moeq_quantize_options), NULL, NULL, 0, 0, 0}
+
+/* values: [experts * rows, cols]. The result owns its bytes. If `desc` is not null it is filled in, with pointers that
+ * last as long as the result. */
+MOEQ_API moeq_status moeq_quantize(moeq_const_matrix values, const char* format, int64_t experts,
+                                   const moeq_quantize_options* options, moeq_weights** out, moeq_weights_desc* desc);
+
+typedef int32_t moeq_activation_part;
+enum { MOEQ_PART_CODES = 0, MOEQ_PART_SCALES = 1, MOEQ_PART_SUMS = 2, MOEQ_PART_ROW_SCALES = 3, MOEQ_PART_VALUES = 4 };
+
+MOEQ_API moeq_status moeq_quantize_activations(moeq_const_matrix x, moeq_precision precision,
+                                               const moeq_context* context, moeq_activations** out);
+/* One of the arrays, which lasts as long as the handle. It has 0 bytes if the precision lacks it. */
+MOEQ_API moeq_status moeq_activations_part(const moeq_activations* activations, moeq_activation_part part,
+                                           const void** data, size_t* bytes);
+MOEQ_API void moeq_activations_free(moeq_activations* activations);
 
 /* ---- Operators ----
  *

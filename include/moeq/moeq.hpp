@@ -11,5 +11,6 @@
 #include "moeq/linear.hpp"
 #include "moeq/matrix.hpp"
 #include "moeq/options.hpp"
+#include "moeq/quantize.hpp"
 #include "moeq/router.hpp"
 #include "moeq/weights.hpp"

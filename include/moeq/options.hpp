@@ -20,6 +20,7 @@ enum class Kernel {
 /// From a name as Python and the command line spell it: "auto", "int8", "gemm".
 MOEQ_API Precision parse_precision(std::string_view name);
 MOEQ_API Kernel parse_kernel(std::string_view name);
+MOEQ_API const char* precision_name(Precision precision);
 
 /// What every operator takes.
 struct Options {

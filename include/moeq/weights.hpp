@@ -30,6 +30,43 @@ struct Shape {
 struct BlockShape {
     int64_t rows = 0;
     int64_t cols = 0;
+
+    friend bool operator==(const BlockShape&, const BlockShape&) = default;
+};
+
+/// The values are those of `moeq_scale_type`. E8M0 is 2^(byte - 127), and NaN for 255.
+enum class ScaleType { f32 = 0, f16 = 1, bf16 = 2, e8m0 = 3, e4m3 = 4 };
+
+constexpr int64_t size_of(ScaleType type) {
+    if (type == ScaleType::f32) return 4;
+    return type == ScaleType::f16 || type == ScaleType::bf16 ? 2 : 1;
+}
+
+/// A view of scales that are stored apart: [experts, ceil(rows / block.rows), ceil(cols / block.cols)].
+struct Scales {
+    ScaleType type = ScaleType::f32;
+    /// All experts in one buffer, or one buffer for each.
+    std::span<const std::byte> data = {};
+    std::vector<std::span<const std::byte>> expert_data = {};
+    /// In bytes; 0 if there are no gaps.
+    int64_t expert_stride = 0;
+    int64_t row_stride = 0;
+    int64_t col_stride = 0;
+
+    Scales() = default;
+    Scales(ScaleType type, std::span<const std::byte> data) : type(type), data(data) {}
+    Scales(const float* values, size_t count) : data(std::as_bytes(std::span(values, count))) {}
+    Scales(std::span<const float> values) : Scales(values.data(), values.size()) {}
+    Scales(const std::vector<float>& values) : Scales(values.data(), values.size()) {}
+
+    bool empty() const { return data.empty() && expert_data.empty(); }
+};
+
+/// The order of a matrix's blocks. The values are those of `moeq_layout`.
+enum class Layout {
+    rows = 0,
+    columns = 1,  ///< Transposed, a block at a time: [cols, rows] floats, or GPTQ's words of 8 columns.
+    awq = 2,      ///< int4 as [cols, rows / 8] words, whose nibbles are rows 0, 2, 4, 6, 1, 3, 5, 7.
 };
 
 struct PackOptions {
@@ -38,7 +75,7 @@ struct PackOptions {
     std::function<void(std::span<const std::byte> source)> consumed = {};
 };
 
-/// A view of weights in their checkpoint layout: for each expert, `rows` rows of `format.row_bytes(cols)` bytes.
+/// A view of weights as a checkpoint has them: by default, `rows` rows of `format.row_bytes(cols)` bytes an expert.
 struct MOEQ_API Weights {
     Format format = {};
     Shape shape = {};
@@ -48,12 +85,19 @@ struct MOEQ_API Weights {
     int64_t expert_stride = 0;
     /// In place of `data`: one buffer for each expert.
     std::vector<std::span<const std::byte>> expert_data = {};
-    /// fp8_block: [experts, ceil(rows / block.rows), ceil(cols / block.cols)]. Operators keep a copy.
-    std::span<const float> scales = {};
-    /// fp8_block: powers of two from 32, by default 128 x 128.
+    Layout layout = Layout::rows;
+    /// Bytes from a block to the one in the next row, and to the next one in its row; 0 if there are no gaps.
+    int64_t row_stride = 0;
+    int64_t col_stride = 0;
+    /// If `format.has_block_scales()`.
+    Scales scales = {};
+    /// fp8_block: any rows by a multiple of 32 columns. int4: 1 by the group size. Other formats have only one.
     BlockShape block = {};
-    /// For grouped integer formats; an error with any other.
-    std::span<const std::byte> zero_points = {};
+    /// Optional, in any format: [experts], a factor for each matrix, such as NVFP4's second-level scale.
+    std::span<const float> expert_scales = {};
+    /// Optional, for int4: the code that means zero, in place of 8. A byte for each scale, with no gaps.
+    std::span<const uint8_t> zero_points = {};
+    /// Optional, for int4: each column's group, [cols] or [experts, cols].
     std::span<const int32_t> group_index = {};
     /// Optional: whatever keeps the bytes alive. An operator that does not repack holds on to it.
     std::shared_ptr<const void> owner = {};
@@ -62,6 +106,8 @@ struct MOEQ_API Weights {
     void validate() const;
     /// The bytes of one expert.
     std::span<const std::byte> expert(int64_t index) const;
+    /// Writes one expert's bytes in `Layout::rows`, with no gaps.
+    void copy_rows(int64_t expert, std::span<std::byte> out) const;
     /// Decodes everything into `out`, [experts, rows, cols].
     void dequantize(std::span<float> out) const;
     /// Decodes one expert's rows from `first_row` on, as many as `out` holds.
@@ -78,7 +124,7 @@ class MOEQ_API PackedWeights {
     Shape shape() const;
     /// The memory held.
     int64_t bytes() const;
-    /// Writes one expert's original bytes.
+    /// Writes one expert's original bytes, as `Weights::copy_rows` does.
     void unpack(int64_t expert, std::span<std::byte> out) const;
 
     /// Internal.

@@ -46,6 +46,9 @@ std::pair<nb::ndarray<nb::numpy, Access...>, const char*> to_numpy(
     if (array.dtype() == make_dtype(Code::Float8_E4M3FN, 8)) {
         return {recast<Result>(array, nb::dtype<uint8_t>()), "float8_e4m3fn"};
     }
+    if (array.dtype() == make_dtype(Code::Float8_E8M0FNU, 8)) {
+        return {recast<Result>(array, nb::dtype<uint8_t>()), "float8_e8m0fnu"};
+    }
     return {recast<Result>(array, array.dtype()), ""};
 }
 

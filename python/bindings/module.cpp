@@ -1,12 +1,7 @@
 #include "bindings.hpp"
-#include "formats/block_scales.hpp"
 
 namespace moeq::python {
 namespace {
-
-using Dimensions = std::tuple<int64_t, int64_t, int64_t>;
-
-Dimensions to_tuple(const Shape& shape) { return {shape.experts, shape.rows, shape.cols}; }
 
 void bind_errors(nb::module_& module) {
     const auto define = [&](const char* name, const char* doc) {
@@ -55,66 +50,6 @@ void bind_context(nb::module_& module) {
         });
 }
 
-/// A view of the arrays, which it keeps alive. They need no GIL to be let go: nanobind takes it.
-Weights make_weights(std::string_view format, const Dimensions& shape, const std::vector<Flat<const uint8_t>>& buffers,
-                     int64_t expert_stride, const std::optional<Flat<const float>>& scales,
-                     std::pair<int64_t, int64_t> block, const std::optional<Flat<const uint8_t>>& zero_points,
-                     const std::optional<Flat<const int32_t>>& group_index) {
-    const auto [experts, rows, cols] = shape;
-    auto arrays = std::tuple(buffers, scales, zero_points, group_index);
-    Weights weights{.format = format,
-                    .shape = {experts, rows, cols},
-                    .expert_stride = expert_stride,
-                    .scales = to_span(scales),
-                    .block = {block.first, block.second},
-                    .zero_points = std::as_bytes(to_span(zero_points)),
-                    .group_index = to_span(group_index),
-                    .owner = std::make_shared<decltype(arrays)>(std::move(arrays))};
-    for (const auto& buffer : buffers) weights.expert_data.push_back(std::as_bytes(to_span(buffer)));
-    if (buffers.size() == 1) weights.data = std::exchange(weights.expert_data, {})[0];
-    weights.validate();
-    return weights;
-}
-
-/// Each buffer as [experts, rows, bytes].
-std::vector<nb::ndarray<nb::numpy, const uint8_t>> buffers_of(const Weights& weights) {
-    const bool apart = !weights.expert_data.empty();
-    const int64_t row_bytes = weights.format.row_bytes(weights.shape.cols);
-    const int64_t stride = weights.expert_stride != 0 ? weights.expert_stride : weights.shape.rows * row_bytes;
-    const size_t shape[] = {static_cast<size_t>(apart ? 1 : weights.shape.experts),
-                            static_cast<size_t>(weights.shape.rows), static_cast<size_t>(row_bytes)};
-    const int64_t strides[] = {stride, row_bytes, 1};
-    std::vector<nb::ndarray<nb::numpy, const uint8_t>> arrays;
-    for (const auto bytes : apart ? weights.expert_data : std::vector{weights.data}) {
-        arrays.emplace_back(bytes.data(), 3, shape, nb::find(weights), strides);
-    }
-    return arrays;
-}
-
-void bind_weights(nb::module_& module) {
-    nb::class_<PackedWeights>(module, "PackedWeights")
-        .def_prop_ro("nbytes", &PackedWeights::bytes)
-        .def(
-            "unpack",
-            [](const PackedWeights& packed, int64_t expert, const Flat<uint8_t>& out) {
-                packed.unpack(expert, std::as_writable_bytes(to_span(out)));
-            },
-            WithoutGil());
-    nb::class_<Weights>(module, "Weights")
-        .def_static("make", make_weights, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
-                    nb::arg().none(), nb::arg().none())
-        .def_prop_ro("format", [](const Weights& weights) { return weights.format.name(); })
-        .def_prop_ro("shape", [](const Weights& weights) { return to_tuple(weights.shape); })
-        .def_prop_ro("row_bytes", [](const Weights& weights) { return weights.format.row_bytes(weights.shape.cols); })
-        .def_prop_ro("scale_shape", [](const Weights& weights) { return to_tuple(scale_shape(weights)); })
-        .def("buffers", buffers_of)
-        .def(
-            "dequantize", [](const Weights& weights, const Flat<float>& out) { weights.dequantize(to_span(out)); },
-            WithoutGil())
-        .def(
-            "pack", [](const Weights& weights, const Context& context) { return weights.pack(context); }, WithoutGil());
-}
-
 void bind_checkpoint(nb::module_& module) {
     nb::class_<Checkpoint>(module, "Checkpoint")
         .def(nb::init<const std::filesystem::path&>(), WithoutGil())
@@ -143,6 +78,7 @@ NB_MODULE(_core, module) {
     });
     module.def("format_name", [](std::string_view format) { return Format(format).name(); });
     module.def("block_bytes", [](std::string_view format) { return Format(format).block_bytes(); });
+    module.def("has_block_scales", [](std::string_view format) { return Format(format).has_block_scales(); });
     module.def("supports", [](std::string_view format, std::string_view device) { return supports(format, device); });
     python::bind_errors(module);
     python::bind_arrays(module);

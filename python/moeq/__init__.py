@@ -5,6 +5,7 @@ from moeq._checkpoint import Checkpoint, Layer, LayerWeights
 from moeq._context import Context, Options
 from moeq._core import FileFormatError, UnsupportedError
 from moeq._operators import Activation, Experts, Linear, LinearGroup, Router
+from moeq._quantize import QuantizedActivations, quantize, quantize_activations
 from moeq._weights import PackedWeights, Weights
 
 __all__ = [
@@ -19,11 +20,14 @@ __all__ = [
     "LinearGroup",
     "Options",
     "PackedWeights",
+    "QuantizedActivations",
     "Router",
     "UnsupportedError",
     "Weights",
     "formats",
     "isas",
+    "quantize",
+    "quantize_activations",
     "supports",
 ]
 __version__ = _core.version()

@@ -13,7 +13,16 @@ from moeq import _arrays, _core
 from moeq._arrays import Array
 from moeq._context import Context, core_context, integer, text
 
-_ELEMENT_TYPES = {**_arrays.FLOATS, "fp8_block": np.dtype(ml_dtypes.float8_e4m3fn)}
+E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
+E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
+SCALE_TYPES: list[np.dtype[Any]] = [*_arrays.FLOATS.values(), E8M0, E4M3]  # as C++ numbers them
+_ELEMENT_TYPES = {
+    **_arrays.FLOATS,
+    **dict.fromkeys(["f8_e4m3", "fp8_block", "fp8_channel", "mxfp8"], E4M3),
+    **dict.fromkeys(["mxfp4_hf", "nvfp4_hf"], np.dtype(np.int8)),
+    "int4": np.dtype(np.int32),
+}
+_SCALED_BY_EXPERT = ("nvfp4", "f8_e4m3")
 
 
 def _sizes(value: Any, name: str, lengths: tuple[int, ...], spelled: str) -> tuple[int, ...]:
@@ -21,6 +30,29 @@ def _sizes(value: Any, name: str, lengths: tuple[int, ...], spelled: str) -> tup
     if not isinstance(value, Sequence) or len(value) not in lengths:
         raise ValueError(f"{name} must be {spelled}, not {value!r}")
     return tuple(integer(size, name, 64) for size in value)
+
+
+def block_shape(block: Sequence[int] | None) -> tuple[int, int]:
+    rows, cols = (0, 0) if block is None else _sizes(block, "block", (2,), "(rows, cols)")
+    return rows, cols
+
+
+def _scales(scales: Array, format: str) -> NDArray[Any]:
+    """Contiguous, in one of SCALE_TYPES. Plain bytes are the format's one-byte type."""
+    array = _arrays.to_numpy(scales, "scales")
+    if array.dtype == np.uint8 and format != "int4":
+        array = array.view(E4M3 if format == "nvfp4_hf" else E8M0)
+    return np.ascontiguousarray(array if array.dtype in SCALE_TYPES else _arrays.floats(scales, "scales"))
+
+
+def _small_integers(value: Array | None, name: str, dtype: type[np.integer[Any]]) -> NDArray[Any] | None:
+    if value is None:
+        return None
+    array = _arrays.integers(value, name)
+    narrow = np.ascontiguousarray(array, dtype)
+    if array.size == 0 or not np.array_equal(narrow.ravel(), array.ravel()):
+        raise ValueError(f"{name} is empty, or has values that {np.dtype(dtype)} cannot hold")
+    return narrow
 
 
 def _elements(data: Any, format: str) -> NDArray[Any]:
@@ -54,8 +86,13 @@ class Weights:
     """A view of weights in their checkpoint layout.
 
     `data` holds the bytes (or, for a float format, the elements), or is a list with a buffer for each expert.
-    `shape` is (rows, cols) or (experts, rows, cols). `expert_stride` is in bytes. For "fp8_block", `scales` has a
-    value for each `block` of rows and columns, by default 128 x 128.
+    `shape` is (rows, cols) or (experts, rows, cols). `expert_stride` is in bytes. `layout` is "rows", "columns" for
+    transposed floats or GPTQ's words, or "awq".
+
+    `scales` is for formats that store them apart, [..., ceil(rows / block[0]), ceil(cols / block[1])] in any layout.
+    `block` is (128, 128) for "fp8_block" and (1, the group size) for "int4", where it follows from 2-D scales.
+    `expert_scales`, [experts], multiplies each matrix; for "nvfp4" and "f8_e4m3", `scales` means the same.
+    "int4" also takes `zero_points`, shaped like `scales`, and `group_index`, [cols] or [experts, cols].
     """
 
     def __init__(
@@ -69,36 +106,46 @@ class Weights:
         expert_stride: int | None = None,
         zero_points: Array | None = None,
         group_index: Array | None = None,
+        expert_scales: Array | None = None,
+        layout: str = "rows",
     ) -> None:
         self._shape = _sizes(shape, "shape", (2, 3), "(rows, cols) or (experts, rows, cols)")
         experts, rows, cols = (1, *self._shape)[-3:]
-        block_rows, block_cols = (0, 0) if block is None else _sizes(block, "block", (2,), "(rows, cols)")
         format = _core.format_name(text(format, "format"))
-        self._scales = _arrays.parameter(scales, "scales")
+        if format in _SCALED_BY_EXPERT and expert_scales is None:
+            scales, expert_scales = None, scales
+        side = None if scales is None else _scales(scales, format)
+        if format == "int4" and block is None and side is not None and side.ndim > 1 and side.size:
+            block = (1, cols // side.shape[-1]) if cols % side.shape[-1] == 0 else None
+        zeros = _small_integers(zero_points, "zero_points", np.uint8)
+        as_given = expert_stride is not None or text(layout, "layout").lower() != "rows"
         self._core = _core.Weights.make(
             format,
             (experts, rows, cols),
-            _buffers(data, format, (experts, rows, cols), expert_stride is not None),
+            _buffers(data, format, (experts, rows, cols), as_given),
             0 if expert_stride is None else integer(expert_stride, "expert_stride", 64),
-            self._scales,
-            (block_rows, block_cols),
-            None if zero_points is None else np.frombuffer(_arrays.to_numpy(zero_points, "zero_points").tobytes(), "B"),
-            None if group_index is None else np.array(_arrays.integers(group_index, "group_index"), np.int32),
+            text(layout, "layout"),
+            None if side is None else side.reshape(-1).view(np.uint8),
+            0 if side is None else SCALE_TYPES.index(side.dtype),
+            block_shape(block),
+            _arrays.parameter(expert_scales, "expert_scales"),
+            zeros,
+            _small_integers(group_index, "group_index", np.int32),
         )
-        if self._scales is not None:
-            self._scales = self._shaped(self._scales)
+        # The counts are right by now, but transposed arrays would have them too.
+        for name, array in (("scales", side), ("zero_points", zeros)):
+            if array is not None and array.ndim > 1:
+                wanted = self._scale_shape()
+                if array.squeeze().shape != tuple(size for size in wanted if size != 1):
+                    raise ValueError(f"{name} has shape {array.shape}, and must have {wanted}")
 
-    def _shaped(self, scales: NDArray[np.float32]) -> NDArray[np.float32]:
-        """The count is right by now, but transposed scales would have it too."""
-        wanted = self._core.scale_shape[-len(self._shape) :]
-        if scales.ndim > 1 and scales.squeeze().shape != tuple(size for size in wanted if size != 1):
-            raise ValueError(f"scales has shape {scales.shape}, and must have {wanted}")
-        return scales.reshape(wanted)
+    def _scale_shape(self) -> tuple[int, ...]:
+        return self._core.scale_shape[-len(self._shape) :]
 
     @classmethod
     def _wrap(cls, core: _core.Weights, *, dense: bool = False) -> Weights:
         weights = cls.__new__(cls)
-        weights._core, weights._shape, weights._scales = core, core.shape[dense:], None
+        weights._core, weights._shape = core, core.shape[dense:]
         return weights
 
     @property
@@ -111,15 +158,42 @@ class Weights:
 
     @property
     def data(self) -> NDArray[np.uint8]:
-        """The bytes, [..., rows, bytes in a row], read-only. A copy if each expert has a buffer of its own."""
-        buffers = self._core.buffers()
-        whole = buffers[0] if len(buffers) == 1 else np.concatenate(buffers)
+        """The bytes, [..., rows, bytes in a row], read-only. A copy unless they are one buffer of rows."""
+        whole = self._core.view_rows()
+        if whole is None:
+            whole = np.empty((*self._core.shape[:2], self._core.row_bytes), np.uint8)
+            for expert, rows in enumerate(whole):
+                self._core.copy_rows(expert, rows)
         whole.flags.writeable = False
         return whole if len(self._shape) == 3 else whole[0]
 
     @property
-    def scales(self) -> NDArray[np.float32] | None:
-        return self._scales
+    def scales(self) -> NDArray[Any] | None:
+        """A copy, in the type that they are stored in."""
+        if not _core.has_block_scales(self.format):
+            return self.expert_scales if self.format in _SCALED_BY_EXPERT else None
+        scales = np.empty(self._scale_shape(), SCALE_TYPES[self._core.scale_type])
+        self._core.copy_scales(scales.view(np.uint8))
+        return scales
+
+    @property
+    def block(self) -> tuple[int, int] | None:
+        return self._core.block if _core.has_block_scales(self.format) else None
+
+    @property
+    def expert_scales(self) -> NDArray[np.float32] | None:
+        return self._core.expert_scales()
+
+    @property
+    def zero_points(self) -> NDArray[np.uint8] | None:
+        zeros = self._core.zero_points()
+        return None if zeros is None else zeros.reshape(self._scale_shape())
+
+    @property
+    def group_index(self) -> NDArray[np.int32] | None:
+        """[1 or experts, cols]"""
+        index = self._core.group_index()
+        return None if index is None else index.reshape(-1, self._shape[-1])
 
     def dequantize(self) -> NDArray[np.float32]:
         values = np.empty(self._shape, np.float32)

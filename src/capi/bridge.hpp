@@ -15,6 +15,7 @@
 // clang-format off
 struct moeq_context { moeq::Context value; };
 struct moeq_weights { moeq::Operand value; };
+struct moeq_activations { moeq::QuantizedActivations value; };
 struct moeq_router { moeq::Router value; };
 struct moeq_experts { moeq::Experts value; };
 struct moeq_linear { moeq::Linear value; };

@@ -21,13 +21,19 @@ std::span<const std::byte> to_bytes(const void* data, size_t bytes, const char* 
 moeq_status moeq_weights_create(const moeq_weights_desc* desc, moeq_weights** out) {
     return create(out, [&] {
         const auto d = widen<moeq_weights_desc>(&non_null(desc, "desc"), MOEQ_WEIGHTS_DESC_INIT, "desc");
-        Weights weights{.format = d.format,
-                        .shape = {d.shape.experts, d.shape.rows, d.shape.cols},
-                        .expert_stride = d.expert_stride,
-                        .scales = to_span(d.scales, d.scale_count, "scales"),
-                        .block = {d.block_rows, d.block_cols},
-                        .zero_points = to_bytes(d.zero_points, d.zero_point_bytes, "zero_points"),
-                        .group_index = to_span(d.group_index, d.group_index_count, "group_index")};
+        const auto scale_type = static_cast<ScaleType>(d.scale_type);
+        Weights weights{
+            .format = d.format,
+            .shape = {d.shape.experts, d.shape.rows, d.shape.cols},
+            .expert_stride = d.expert_stride,
+            .layout = static_cast<Layout>(d.layout),
+            .row_stride = d.row_stride,
+            .col_stride = d.col_stride,
+            .scales = {scale_type, to_bytes(d.scales, d.scale_count * size_of(scale_type), "scales")},
+            .block = {d.block_rows, d.block_cols},
+            .expert_scales = {d.expert_scales, d.expert_scales != nullptr ? static_cast<size_t>(d.shape.experts) : 0},
+            .zero_points = to_span(d.zero_points, d.zero_point_count, "zero_points"),
+            .group_index = to_span(d.group_index, d.group_index_count, "group_index")};
         if (d.data != nullptr || d.expert_data == nullptr) weights.data = to_bytes(d.data, d.data_bytes, "data");
         for (int64_t e = 0; d.expert_data != nullptr && e < d.shape.experts; ++e) {
             weights.expert_data.push_back(to_bytes(d.expert_data[e], d.data_bytes, "an entry of expert_data"));

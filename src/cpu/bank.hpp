@@ -6,6 +6,8 @@
 
 #include "cpu/device.hpp"
 #include "cpu/path.hpp"
+#include "cpu/scale_table.hpp"
+#include "formats/registry.hpp"
 #include "moeq/weights.hpp"
 #include "support/pages.hpp"
 
@@ -14,24 +16,32 @@ namespace moeq {
 /// Weights that CPU kernels can read: packed panels, or the caller's bytes. Every path reads the same packing.
 struct Bank {
     Format format;
+    const FormatInfo* kernels = nullptr;  ///< The format, or its variant for these weights.
     Shape shape;
     bool packed = false;
-    int64_t row_bytes = 0;  ///< With the padding to whole blocks, if packed.
+    RowLayout source;
+    int64_t panel_stride = 0;
     std::vector<const uint8_t*> experts;
     Pages memory;                       ///< If packed.
     std::shared_ptr<const void> owner;  ///< If not.
-
-    std::vector<float> scales;
-    int scale_row_shift = 0;
-    int scale_col_shift = 0;
+    cpu::ScaleTable scales;
+    std::vector<float> expert_scales;
 
     /// The weights must be valid.
-    static Bank view(const Weights& weights);
+    static Bank view(const Weights& weights, const cpu::Device& device);
     static Bank pack(const Weights& weights, const cpu::Device& device, const PackOptions& options);
     static int64_t packed_bytes(const Weights& weights);
 
+    /// Of a packed bank.
+    int64_t bytes() const {
+        return std::ssize(expert_scales) * 4 + scales.bytes() + static_cast<int64_t>(memory.size());
+    }
     int64_t panels() const { return ceil_div(shape.rows, cpu::kPanelRows); }
-    cpu::Panel panel(int64_t expert, int64_t index) const;
+    cpu::Panel panel(int64_t expert, int64_t index) const {
+        const auto rows = static_cast<int>(std::min<int64_t>(cpu::kPanelRows, shape.rows - index * cpu::kPanelRows));
+        return {experts[expert] + index * panel_stride, packed ? nullptr : &source, rows, shape.cols,
+                scales.panel(expert, index)};
+    }
     /// Writes a packed expert's source bytes.
     void unpack(int64_t expert, uint8_t* out) const;
 };

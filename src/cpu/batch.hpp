@@ -7,7 +7,8 @@
 #include <numeric>
 #include <span>
 
-#include "cpu/path.hpp"
+#include "cpu/projection.hpp"
+#include "quantize/activations.hpp"
 #include "support/scratch.hpp"
 
 namespace moeq::cpu {
@@ -82,7 +83,10 @@ class PreparedTokens {
     PreparedTokens(const ConstMatrix& x, int64_t slots_per_row)
         : x_(x), slots_per_row_(static_cast<int32_t>(slots_per_row)) {}
 
-    void want(Arithmetic arithmetic) { strides_[arithmetic] = prepared_stride(arithmetic, x_.cols); }
+    void want(const Projection& reader) {
+        strides_[reader.arithmetic()] = prepared_stride(reader.arithmetic(), x_.cols);
+        if (reader.arithmetic() == kFloat) rounding_ = reader.rounding();
+    }
     int64_t bytes_per_token() const { return std::accumulate(strides_, strides_ + kArithmetics, int64_t{0}); }
     void carve(Carver& carver) {
         for (int a = 0; a < kArithmetics; ++a) rows_[a] = carver.take<uint8_t>(x_.rows * strides_[a]);
@@ -92,6 +96,9 @@ class PreparedTokens {
         for (int a = 0; a < kArithmetics; ++a) {
             if (strides_[a] == 0) continue;
             path.arithmetics[a]->prepare(x_.at(row), x_.dtype, x_.cols, rows_[a] + row * strides_[a]);
+        }
+        if (rounding_ != Precision::f32) {
+            round_activations(rounding_, reinterpret_cast<float*>(rows_[kFloat] + row * strides_[kFloat]), x_.cols);
         }
     }
 
@@ -105,6 +112,7 @@ class PreparedTokens {
   private:
     ConstMatrix x_;
     int32_t slots_per_row_;
+    Precision rounding_ = Precision::f32;
     int64_t strides_[kArithmetics] = {};
     uint8_t* rows_[kArithmetics] = {};
 };

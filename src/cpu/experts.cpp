@@ -2,6 +2,7 @@
 //
 //   prepare   a task for each token: quantize it, once for all its experts
 //   gate/up   a task for each run and panel: both products, the activation, and one prepared step of the down input
+//   round     only for a precision that the CPU cannot multiply in, a task for each row of the down input
 //   down      a task for each strip of output columns: every expert's product, added in the order of the plan
 //
 // A strip has one owner and one order of addition, so the result does not depend on the threads. When strips are too
@@ -18,8 +19,8 @@ namespace {
 
 PreparedTokens inputs_of(const ExpertLayer& layer, const ConstMatrix& x, int64_t slots_per_token) {
     PreparedTokens inputs(x, slots_per_token);
-    inputs.want(layer.up.arithmetic());
-    if (layer.gate) inputs.want(layer.gate->arithmetic());
+    inputs.want(layer.up);
+    if (layer.gate) inputs.want(*layer.gate);
     return inputs;
 }
 
@@ -52,6 +53,8 @@ class ExpertsRegion {
         const int workers = device_.workers_for(runs_.size() * std::max(up_panels_, down_panels_));
         prepare_.start(y_.rows, workers);
         gate_up_.start(runs_.size() * up_panels_, workers);
+        const Precision rounding = layer_.down.rounding();
+        round_.start(rounding != Precision::f32 ? assignment_.expert_begin.back() : 0, workers);
         products_.start(products_first_ ? runs_.size() * down_panels_ : 0, workers);
         strips_.start(ceil_div(down_panels_, strip_panels_), workers);
         watch.lap(&StageTimes::plan);
@@ -60,6 +63,10 @@ class ExpertsRegion {
             prepare_.work(worker, [&](int64_t token, int64_t) { inputs_.prepare(device_.path, token); });
             gate_up_.work(worker, [&](int64_t task, int64_t next) {
                 gate_up(place_of(task, up_panels_), place_of(next, up_panels_));
+            });
+            round_.work(worker, [&](int64_t row, int64_t) {
+                auto* values = reinterpret_cast<float*>(intermediate_ + row * intermediate_stride_);
+                round_activations(rounding, values, layer_.down.shape().cols);
             });
             products_.work(worker, [&](int64_t task, int64_t next) {
                 const Place place = place_of(task, down_panels_);
@@ -88,7 +95,8 @@ class ExpertsRegion {
     void carve(Carver& carver) {
         inputs_.carve(carver);
         runs_.carve(carver);
-        for (Phase* phase : {&prepare_, &gate_up_, &products_, &strips_}) phase->carve(carver, device_.threads);
+        for (Phase* phase : {&prepare_, &gate_up_, &round_, &products_, &strips_})
+            phase->carve(carver, device_.threads);
         intermediate_ = carver.take<uint8_t>(assignment_.slots * intermediate_stride_);
         stored_products_ = carver.take<TileRow>(products_first_ ? down_panels_ * assignment_.slots : 0);
         sums_ = carver.take<TileRow>(device_.threads * strip_panels_ * y_.rows);
@@ -116,7 +124,7 @@ class ExpertsRegion {
         const auto multiply = [&](const Projection& projection, const Panel& next, TileRow* out) {
             const void* tokens[kLongestRun];
             inputs_.gather(projection.arithmetic(), assignment_, run, tokens);
-            projection.multiply(panel_of(projection, place), next, tokens, run.count, out);
+            projection.multiply(run.expert, panel_of(projection, place), next, tokens, run.count, out);
         };
         TileRow gate[kLongestRun];
         TileRow up[kLongestRun];
@@ -141,7 +149,8 @@ class ExpertsRegion {
         const Run& run = runs_[place.run];
         const void* tokens[kLongestRun];
         for (int i = 0; i < run.count; ++i) tokens[i] = intermediate_ + (run.first_row + i) * intermediate_stride_;
-        layer_.down.multiply(panel_of(layer_.down, place), panel_of(layer_.down, next_place), tokens, run.count, out);
+        layer_.down.multiply(run.expert, panel_of(layer_.down, place), panel_of(layer_.down, next_place), tokens,
+                             run.count, out);
     }
 
     TileRow* stored_product(const Run& run, int64_t panel) const {
@@ -197,7 +206,7 @@ class ExpertsRegion {
     bool products_first_;
     int64_t strip_panels_;
 
-    Phase prepare_, gate_up_, products_, strips_;
+    Phase prepare_, gate_up_, round_, products_, strips_;
     uint8_t* intermediate_ = nullptr;     // the prepared down input of each row
     TileRow* stored_products_ = nullptr;  // [panel][row]
     TileRow* sums_ = nullptr;             // a strip for each worker

@@ -7,7 +7,7 @@ namespace {
 
 PreparedTokens inputs_of(const LinearLayer& layer, const ConstMatrix& x, int64_t slots_per_row) {
     PreparedTokens inputs(x, slots_per_row);
-    for (const Projection& projection : layer.projections) inputs.want(projection.arithmetic());
+    for (const Projection& projection : layer.projections) inputs.want(projection);
     return inputs;
 }
 
@@ -52,7 +52,7 @@ void LinearLayer::run(Device& device, ConstMatrix x, const Assignment& assignmen
         const void* tokens[kLongestRun];
         TileRow product[kLongestRun];
         inputs.gather(projections[bank].arithmetic(), assignment, run, tokens);
-        projections[bank].multiply(panel, locate(next_task).panel, tokens, run.count, product);
+        projections[bank].multiply(run.expert, panel, locate(next_task).panel, tokens, run.count, product);
         const Matrix& y = outputs[bank];
         for (int i = 0; i < run.count; ++i) {
             void* to = y.at(first_output + assignment.slot(run.first_row + i), index * kPanelRows);

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "cpu/prefetcher.hpp"
+#include "formats/row_layout.hpp"
 #include "moeq/activation.hpp"
 #include "moeq/matrix.hpp"
 
@@ -35,14 +36,38 @@ struct alignas(64) TileRow {
     float values[kPanelRows];
 };
 
+inline constexpr int kWholeRowGroup = 1 << 30;
+inline constexpr int kScalePrefetchBytes = 512;
+
+/// How a bank's side scales lie.
+struct ScaleLayout {
+    ScaleType type;
+    int64_t row_stride;  ///< 0 if a panel's rows share their scales.
+    int64_t col_stride;
+    int group_cols;  ///< kWholeRowGroup if there is one group.
+    int groups;
+};
+
+/// All null unless the format's kernels take side scales.
+struct PanelScales {
+    const ScaleLayout* layout;
+    const uint8_t* data;
+    const uint8_t* zeros;        ///< [group][row], or null.
+    const int32_t* group_index;  ///< [col], or null.
+};
+
 struct Panel {
     const uint8_t* data;
-    bool packed;
-    int rows;           ///< Under kPanelRows only in the last panel of a matrix.
-    int64_t row_bytes;  ///< With the padding to whole blocks, if packed.
+    const RowLayout* source;  ///< Null if the panel is packed.
+    int rows;                 ///< Under kPanelRows only in the last panel of a matrix.
     int64_t cols;
-    const float* scales;  ///< Block scales, if any: column c has scales[c >> scale_shift].
-    int scale_shift;
+    PanelScales scales;
+
+    MOEQ_INLINE bool packed() const { return source == nullptr; }
+    /// What can be fetched in order, of a panel that is not packed.
+    MOEQ_INLINE int64_t source_bytes() const {
+        return source != nullptr && source->order == Layout::rows ? source->row_stride * rows : 0;
+    }
 };
 
 /// Packs up to a chunk of a source panel, from block `first` on, with zeros for missing rows and columns.
@@ -50,8 +75,8 @@ using PackBlocks = void (*)(const Panel& source, int64_t first, int blocks, uint
 
 /// out[t] = panel * tokens[t]
 struct PanelProduct {
-    Panel panel;
-    Panel next;  ///< What this thread will probably read next.
+    const Panel& panel;
+    const Panel& next;  ///< What this thread will probably read next.
     const void* const* tokens;
     int count;
     bool expand;      ///< The tiled kernel, not the streaming one. Both give the same bits.

@@ -1,6 +1,6 @@
 #pragma once
 
-// What a format says about itself. docs/architecture.md walks through adding one.
+// What a format says about itself. docs/adding-a-format.md walks through writing one.
 //
 // Every format has:
 //   kName, kGgufType          its name, and its ggml_type number or kNotInGguf
@@ -9,16 +9,20 @@
 //   reference(block, col)     one weight, in plain scalar code: the definition that kernels are tested against
 //
 // Kernels decode many rows at once, one row in each vector lane, through a `Lanes` object (cpu/kernels/lanes.hpp)
-// whose offsets are those of the source block. For that, an IntegerFormat has:
-//   codes(b, quad)            the unsigned codes of columns 4 * quad to 4 * quad + 3, a byte each, up to kMaxCode
-//   scale(b, group)           for each kGroupCols columns: weight = scale * (code - kZero)
-//   bias(b, group)            only if kZero is kHasBias: weight = scale * code + bias
-// and a FloatFormat has:
+// whose offsets are those of the source block. An IntegerFormat is cut into steps of 32 columns, and has:
+//   codes(b, step, quad)      the unsigned codes of 4 of the step's columns, a byte each, up to kMaxCode
+//   scale(b, step, group)     for each kGroupCols of the step's columns: weight = scale * (code - kZero)
+//   bias(b, step, group)      only if kZero is kHasBias: weight = scale * code + bias
+// `quad` and `group` are always constants, and `step` may not be. A FloatFormat has:
 //   value(b, col)             the weight itself
 //   bf16_pair(b, pair)        only if kExactInBf16: columns 2 * pair and 2 * pair + 1, in the halves of a word
+//
+// For `quantize`, an IntegerFormat adds kEncoding and encode (formats/encoding.hpp), and a FloatFormat adds
+//   encode(value, to)         one weight
 
 #include <cstdint>
 
+#include "formats/encoding.hpp"
 #include "formats/scalars.hpp"
 #include "support/compiler.hpp"
 
@@ -28,35 +32,94 @@ namespace moeq::format {
 struct Field {
     int unit_bytes;
     int count;
+    /// For words of consecutive columns, this many bits each: packing deals them to the word's four bytes in turn, so
+    /// that a shift and a mask give a quad.
+    int dealt_bits = 0;
 };
+
+/// Swaps each bit with the one whose position has bits `high` and `low` exchanged.
+template <class Word>
+MOEQ_INLINE Word swap_positions(Word word, int high, int low) {
+    const auto where_set = [](int bit) MOEQ_INLINE_LAMBDA { return ~(0xFFFFFFFFU / ((1U << (1 << bit)) + 1)); };
+    const int distance = (1 << high) - (1 << low);
+    const Word differing = ((word >> distance) ^ word) & (where_set(low) & ~where_set(high));
+    return word ^ differing ^ (differing << distance);
+}
+
+template <class Word>
+MOEQ_INLINE Word deal(Word word, int bits) {
+    return swap_positions(swap_positions(word, 4, bits / 2 + 1), 3, bits / 2);
+}
+
+MOEQ_INLINE uint32_t undeal(uint32_t word, int bits) {
+    return swap_positions(swap_positions(word, 3, bits / 2), 4, bits / 2 + 1);
+}
+
+/// A quad of a dealt field, moved to bit `to` of each byte.
+MOEQ_INLINE auto dealt_quad(const auto& b, int offset, int bits, int quad, int to = 0) {
+    const int in_word = quad % (8 / bits);
+    const int from = bits == 1 ? in_word % 2 * 4 + in_word / 2 : in_word * bits;
+    return b.bits(offset + quad / (8 / bits) * 4, from, bits, to);
+}
 
 inline constexpr int kNotInGguf = -1;
 inline constexpr int kHasBias = -1;
+inline constexpr int kWholeRow = -1;
 
-struct IntegerFormat {
-    static constexpr bool kInteger = true;
-    static constexpr bool kBlockScales = false;
+/// Scales that are stored apart from the codes, in `Weights::scales`.
+struct SideScales {
+    /// The weights that share one; no rows if the format has no such scales.
+    int rows = 0;
+    int cols = 0;
+    /// What `quantize` writes.
+    ScaleType type = ScaleType::f32;
+    /// Whether `Weights::block` may name other rows and columns.
+    bool adjustable = false;
+};
+
+struct AnyFormat {
+    static constexpr int kGgufType = kNotInGguf;
+    static constexpr SideScales kSideScales = {};
+    /// Whether kernels get side scales, and what they are multiplied by on the way.
+    static constexpr float kSideFactor = 0;
+    /// Rows are a multiple of this many columns. 0 for kBlockCols.
+    static constexpr int kUnitCols = 0;
     static constexpr bool kExactInBf16 = false;
+    /// False for a variant of another format, which only kernels know.
+    static constexpr bool kListed = true;
+};
+
+struct IntegerFormat : AnyFormat {
+    static constexpr bool kInteger = true;
     static constexpr int kGroupCols = 32;
     /// At most a shift and a mask for each quad, and plain scales.
     static constexpr bool kCheapCodes = false;
+    /// Whether a step starts with `look_up(b, step)`, which fills `b.entries` for `codes`.
+    static constexpr bool kCodebook = false;
 };
 
-/// One number to a weight, so rows may end inside a kernel's 16-byte block.
-struct FloatFormat {
+struct FloatFormat : AnyFormat {
     static constexpr bool kInteger = false;
-    static constexpr bool kBlockScales = false;
-    static constexpr bool kExactInBf16 = false;
-    static constexpr int kBlockBytes = 16;
+    static constexpr int kBlockBytes = 16, kUnitCols = 1;
 };
 
-/// ggml's usual order for 32 nibbles: byte j holds column j low and column j + 16 high.
-inline int split_nibble(const uint8_t* bytes, int col) { return (bytes[col % 16] >> (col / 16 * 4)) & 15; }
+/// The `index`-th number of `bits` bits, counting from the low end of the first byte.
+inline int bit_field(const uint8_t* bytes, int index, int bits) {
+    return (bytes[index * bits / 8] >> (index * bits % 8)) & ((1 << bits) - 1);
+}
 
-/// The same for a quad of every lane.
-template <class Lanes>
-MOEQ_INLINE auto split_nibbles(const Lanes& b, int offset, int quad) {
-    return b.bits(offset + quad % 4 * 4, quad / 4 * 4, 4);
+/// Where a column's bits are when each `run` bytes hold `run` columns in their lowest bits, the next `run` columns
+/// above those, and so on: an index for `bit_field`.
+constexpr int layered(int col, int run, int bits) {
+    const int layers = 8 / bits;
+    return (col / (run * layers) * run + col % run) * layers + col / run % layers;
+}
+
+/// A quad of such a field in every lane, moved to bit `to` of each byte. `run` is 16 or 32.
+MOEQ_INLINE auto layered_quad(const auto& b, int offset, int run, int bits, int step, int quad, int to = 0) {
+    const unsigned layers = 8 / bits;
+    const unsigned layer = step * (32 / run) + 4 * quad / run;
+    return b.bits(offset + layer / layers * run + 4 * quad % run, layer % layers * bits, bits, to);
 }
 
 }  // namespace moeq::format

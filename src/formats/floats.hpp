@@ -10,6 +10,7 @@ struct F32 : FloatFormat {
     static constexpr Field kFields[] = {{4, 4}};
 
     static float reference(const uint8_t* block, int col) { return load<float>(block + 4 * col); }
+    static void encode(float value, uint8_t* to) { store(to, value); }
 
     MOEQ_INLINE static auto value(const auto& b, int col) { return b.as_float(b.word(4 * col)); }
 };
@@ -20,6 +21,7 @@ struct F16 : FloatFormat {
     static constexpr Field kFields[] = {{2, 8}};
 
     static float reference(const uint8_t* block, int col) { return load_f16(block + 2 * col); }
+    static void encode(float value, uint8_t* to) { store_f16(to, value); }
 
     MOEQ_INLINE static auto value(const auto& b, int col) { return b.f16(2 * col); }
 };
@@ -32,6 +34,7 @@ struct BF16 : FloatFormat {
     static constexpr Field kFields[] = {{4, 4}};
 
     static float reference(const uint8_t* block, int col) { return bf16_to_f32(load<uint16_t>(block + 2 * col)); }
+    static void encode(float value, uint8_t* to) { store(to, f32_to_bf16(value)); }
 
     MOEQ_INLINE static auto bf16_pair(const auto& b, int pair) { return b.word(4 * pair); }
     MOEQ_INLINE static auto value(const auto& b, int col) {

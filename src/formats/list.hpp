@@ -1,11 +1,14 @@
 #pragma once
 
+#include "formats/codebook_quants.hpp"
 #include "formats/floats.hpp"
+#include "formats/fp4.hpp"
 #include "formats/fp8.hpp"
-#include "formats/iq2_xxs.hpp"
+#include "formats/int4.hpp"
+#include "formats/iq4.hpp"
 #include "formats/k_quants.hpp"
 #include "formats/linear_quants.hpp"
-#include "formats/mxfp4.hpp"
+#include "formats/ternary.hpp"
 
 namespace moeq::format {
 
@@ -14,7 +17,23 @@ struct List {
     static constexpr int kSize = sizeof...(Formats);
 };
 
-/// The one list. The registry and every path's kernel table are built from it, in this order.
-using All = List<F32, F16, BF16, FP8Block, Q8_0, Q4_0, Q5_0, Q4_K, Q5_K, Q6_K, MXFP4, IQ2_XXS>;
+/// The one list. The registry, every path's kernel table and the table in the docs are built from it, in this order.
+/// Variants that are not kListed come last.
+using All = List<F32, F16, BF16, FP8, FP8Block, FP8Channel, MXFP8,                      //
+                 Q8_0, Q8_1, Q8_K, Q5_0, Q5_1, Q4_0, Q4_1, Q2_0, Q1_0,                  //
+                 Q6_K, Q5_K, Q4_K, Q3_K, Q2_K, TQ2_0, TQ1_0,                            //
+                 IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, IQ1_M, IQ1_S,  //
+                 MXFP4, NVFP4, MXFP4_HF, NVFP4_HF, Int4, Int4WithZeros, Int4ByColumn>;
+
+/// The format whose kernels F uses: its `Kernels`, or itself.
+template <class F>
+struct KernelsOf {
+    using Type = F;
+};
+template <class F>
+    requires requires { typename F::Kernels; }
+struct KernelsOf<F> {
+    using Type = typename F::Kernels;
+};
 
 }  // namespace moeq::format

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "formats/list.hpp"
+#include "formats/side_scales.hpp"
 #include "moeq/format.hpp"
 #include "support/names.hpp"
 
@@ -13,29 +14,68 @@ namespace {
 template <class F>
 void decode_row(const uint8_t* row, int64_t cols, float* __restrict out) {
     for (; cols > 0; cols -= F::kBlockCols, row += F::kBlockBytes, out += F::kBlockCols) {
-        const int count = F::kInteger ? F::kBlockCols : static_cast<int>(std::min<int64_t>(cols, F::kBlockCols));
+        const int count = F::kUnitCols == 0 ? F::kBlockCols : static_cast<int>(std::min<int64_t>(cols, F::kBlockCols));
         for (int col = 0; col < count; ++col) out[col] = F::reference(row, col);
     }
 }
 
+template <class F>
+constexpr FormatInfo describe_one() {
+    FormatInfo info{};
+    info.name = F::kName;
+    info.gguf_type = F::kGgufType;
+    info.listed = F::kListed;
+    info.side_scales = F::kSideScales;
+    info.kernels_take_scales = F::kSideFactor != 0;
+    info.block_cols = F::kBlockCols;
+    info.block_bytes = F::kBlockBytes;
+    info.unit_cols = F::kUnitCols != 0 ? F::kUnitCols : F::kBlockCols;
+    info.fields = F::kFields;
+    info.decode_row = decode_row<F>;
+    if constexpr (!F::kInteger) {
+        info.encode_value = F::encode;
+    } else if constexpr (requires { F::kEncoding; }) {
+        info.encoding = &F::kEncoding;
+        info.encode_unit = F::encode;
+    }
+    return info;
+}
+
 template <class... F>
 constexpr std::array<FormatInfo, sizeof...(F)> describe(format::List<F...> /*list*/) {
-    return {{{F::kName, F::kGgufType, F::kInteger, F::kBlockScales, F::kBlockCols, F::kBlockBytes, F::kFields,
-              decode_row<F>}...}};
+    return {describe_one<F>()...};
 }
 
 constexpr auto kFormats = describe(format::All{});
+/// Variants come last.
+constexpr std::span kListed(kFormats.begin(), std::ranges::count(kFormats, true, &FormatInfo::listed));
+
+template <class Wanted, class... F>
+const FormatInfo& info_of(format::List<F...> /*list*/) {
+    constexpr bool kMatches[] = {std::is_same_v<F, Wanted>...};
+    return kFormats[std::ranges::find(kMatches, true) - kMatches];
+}
 
 }  // namespace
 
 int FormatInfo::index() const { return static_cast<int>(this - kFormats.data()); }
 
+const FormatInfo& kernel_format(const Weights& weights) {
+    constexpr format::All kAll;
+    if (&weights.format.info() != &info_of<format::Int4>(kAll)) return weights.format.info();
+    const int64_t group = scale_block(weights).cols;
+    if (!weights.group_index.empty() || (group % format::Int4::kGroupCols != 0 && group < weights.shape.cols)) {
+        return info_of<format::Int4ByColumn>(kAll);
+    }
+    return weights.zero_points.empty() ? weights.format.info() : info_of<format::Int4WithZeros>(kAll);
+}
+
 Format::Format() : Format(format::F32::kName) {}
 
-Format::Format(std::string_view name) : info_(&find_named(kFormats, name, "format")) {}
+Format::Format(std::string_view name) : info_(&find_named(kListed, name, "format")) {}
 
 std::optional<Format> Format::from_gguf_type(int type) {
-    for (const FormatInfo& info : kFormats) {
+    for (const FormatInfo& info : kListed) {
         if (Format(info).gguf_type() == type) return Format(info);
     }
     return std::nullopt;
@@ -43,9 +83,9 @@ std::optional<Format> Format::from_gguf_type(int type) {
 
 const char* Format::name() const { return info_->name; }
 
-int Format::block_cols() const { return info_->integer ? info_->block_cols : 1; }
+int Format::block_cols() const { return info_->unit_cols; }
 
-int Format::block_bytes() const { return info_->integer ? info_->block_bytes : info_->block_bytes / info_->block_cols; }
+int Format::block_bytes() const { return info_->block_bytes * info_->unit_cols / info_->block_cols; }
 
 int64_t Format::row_bytes(int64_t cols) const {
     int64_t bytes = 0;
@@ -59,8 +99,8 @@ std::optional<int> Format::gguf_type() const {
     return info_->gguf_type == format::kNotInGguf ? std::nullopt : std::optional(info_->gguf_type);
 }
 
-bool Format::has_block_scales() const { return info_->block_scales; }
+bool Format::has_block_scales() const { return info_->side_scales.rows != 0; }
 
-std::vector<Format> formats() { return {kFormats.begin(), kFormats.end()}; }
+std::vector<Format> formats() { return {kListed.begin(), kListed.end()}; }
 
 }  // namespace moeq

@@ -7,21 +7,31 @@
 
 namespace moeq {
 
-/// A format's constants, for code that is not a template over it.
+/// A format's constants, for code that is not a template over it. formats/block.hpp explains them.
 struct FormatInfo {
     const char* name;
     int gguf_type;
-    bool integer;
-    bool block_scales;
-    /// The kernels' block. A float format's rows may end inside it.
+    bool listed;
+    format::SideScales side_scales;
+    bool kernels_take_scales;
+    /// The kernels' block, and the unit that rows are made of. Rows may end inside a block.
     int block_cols;
     int block_bytes;
+    int unit_cols;
     std::span<const format::Field> fields;
-    /// Decodes a row, without its block scales.
+    /// Decodes a row, without its side scales.
     void (*decode_row)(const uint8_t* row, int64_t cols, float* out);
+
+    /// An integer format that can be written has the first two, and a float format the third.
+    const format::Encoding* encoding;
+    void (*encode_unit)(const format::Quantized& numbers, uint8_t* unit);
+    void (*encode_value)(float value, uint8_t* to);
 
     /// The position in format::All.
     int index() const;
 };
+
+/// What kernels see in these weights: their format, or a variant of it.
+const FormatInfo& kernel_format(const Weights& weights);
 
 }  // namespace moeq

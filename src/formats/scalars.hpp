@@ -2,10 +2,13 @@
 
 // The small floating-point types, one value at a time.
 
+#include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <limits>
 
+#include "moeq/weights.hpp"
 #include "support/arithmetic.hpp"
 
 namespace moeq {
@@ -42,7 +45,7 @@ inline uint16_t f32_to_bf16(float value) {
 }
 
 /// FP8 E4M3 without infinities: bias 7, largest value 448.
-inline float e4m3_to_f32(uint8_t code) {
+constexpr float e4m3_to_f32(uint8_t code) {
     if ((code & 0x7F) == 0x7F) return std::numeric_limits<float>::quiet_NaN();
     const int exponent = (code >> 3) & 15;
     const int mantissa = code & 7;
@@ -50,6 +53,43 @@ inline float e4m3_to_f32(uint8_t code) {
     return (code & 0x80) != 0 ? -magnitude : magnitude;
 }
 
+inline constexpr float kLargestE4m3 = 448;
+
+/// Rounds to nearest, ties to even, and saturates.
+inline uint8_t f32_to_e4m3(float value) {
+    const uint32_t sign = (std::bit_cast<uint32_t>(value) >> 24) & 0x80;
+    if (value != value) return sign | 0x7F;
+    const float magnitude = std::min(std::abs(value), kLargestE4m3);
+    if (magnitude < 0x1p-6F) return sign | (std::bit_cast<uint32_t>(magnitude + 0x1p14F) & 15);
+    const auto bits = std::bit_cast<uint32_t>(magnitude);
+    return sign | ((bits - ((127U - 7) << 23) + 0x7FFFF + ((bits >> 20) & 1)) >> 20);
+}
+
+inline float e8m0_to_f32(uint8_t code) {
+    return std::bit_cast<float>(uint32_t{code} << 23 | (code == 0 || code == 255 ? 0x00400000 : 0));
+}
+
 inline float load_f16(const uint8_t* from) { return f16_to_f32(load<uint16_t>(from)); }
+
+inline float load_scale(const uint8_t* from, ScaleType type) {
+    switch (type) {
+        case ScaleType::f16: return load_f16(from);
+        case ScaleType::bf16: return bf16_to_f32(load<uint16_t>(from));
+        case ScaleType::e8m0: return e8m0_to_f32(*from);
+        case ScaleType::e4m3: return e4m3_to_f32(*from);
+        default: return load<float>(from);
+    }
+}
+
+/// Rounds to nearest, but for E8M0, which rounds down.
+inline void store_scale(uint8_t* to, ScaleType type, float scale) {
+    switch (type) {
+        case ScaleType::f16: return store(to, f32_to_f16(scale));
+        case ScaleType::bf16: return store(to, f32_to_bf16(scale));
+        case ScaleType::e8m0: return store<uint8_t>(to, std::bit_cast<uint32_t>(scale) >> 23);
+        case ScaleType::e4m3: return store(to, f32_to_e4m3(scale));
+        default: return store(to, scale);
+    }
+}
 
 }  // namespace moeq

@@ -83,9 +83,6 @@ void check_options(const Options& options) {
             static_cast<int>(options.precision), " is unknown");
     require(options.kernel >= Kernel::automatic && options.kernel <= Kernel::gemm, "kernel ",
             static_cast<int>(options.kernel), " is unknown");
-    if (options.precision > Precision::f32) {
-        fail(Status::unsupported, "this build has no kernels for that precision; choose from auto, int8, f32");
-    }
 }
 
 void check_call(const CallOptions& call) { require(call.stream == nullptr, "stream is set, and the CPU has none"); }
@@ -108,7 +105,7 @@ cpu::Projection make_projection(const Operand& operand, const Options& options) 
     } else if (options.repack) {
         bank = std::get<Weights>(operand).pack(options.context).bank();
     } else {
-        bank = std::make_shared<const Bank>(Bank::view(std::get<Weights>(operand)));
+        bank = std::make_shared<const Bank>(Bank::view(std::get<Weights>(operand), options.context.state().cpu));
     }
     return {bank, options.context.state().cpu.path, options};
 }

@@ -26,6 +26,9 @@ void check_overlap(const char* output_name, const ConstMatrix& output, const cha
                    const ConstMatrix& input);
 /// Two outputs may be different columns of one matrix, and may not otherwise overlap.
 void check_apart(const char* names, const ConstMatrix& first, const ConstMatrix& second);
+void check_shape(const Shape& shape);
+/// Of weights that have side scales.
+void check_block(const Weights& weights);
 void check_options(const Options& options);
 void check_call(const CallOptions& call);
 

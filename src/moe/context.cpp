@@ -73,7 +73,7 @@ std::vector<std::string> isas() {
 }
 
 bool supports(Format format, std::string_view device) {
-    return has_device(device) && cpu::product_kernel(cpu::choose_path(""), cpu::kFloat, format) != nullptr;
+    return has_device(device) && cpu::product_kernel(cpu::choose_path(""), cpu::kFloat, format.info()) != nullptr;
 }
 
 }  // namespace moeq

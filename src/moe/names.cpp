@@ -8,12 +8,18 @@
 
 namespace moeq {
 
-Precision parse_precision(std::string_view name) {
-    constexpr Named<Precision> kNames[] = {{"auto", Precision::automatic}, {"int8", Precision::int8},
-                                           {"f32", Precision::f32},        {"bf16", Precision::bf16},
-                                           {"f16", Precision::f16},        {"fp8", Precision::fp8},
-                                           {"mxfp4", Precision::mxfp4},    {"nvfp4", Precision::nvfp4}};
-    return find_named(kNames, name, "precision").value;
+/// In the order of the enumeration.
+constexpr Named<Precision> kPrecisions[] = {{"auto", Precision::automatic}, {"int8", Precision::int8},
+                                            {"f32", Precision::f32},        {"bf16", Precision::bf16},
+                                            {"f16", Precision::f16},        {"fp8", Precision::fp8},
+                                            {"mxfp4", Precision::mxfp4},    {"nvfp4", Precision::nvfp4}};
+
+Precision parse_precision(std::string_view name) { return find_named(kPrecisions, name, "precision").value; }
+
+const char* precision_name(Precision precision) {
+    const auto index = static_cast<size_t>(precision);
+    require(index < std::size(kPrecisions), "precision ", static_cast<int>(precision), " is unknown");
+    return kPrecisions[index].name;
 }
 
 Kernel parse_kernel(std::string_view name) {

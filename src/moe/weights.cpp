@@ -1,10 +1,10 @@
 #include "moeq/weights.hpp"
 
-#include <bit>
+#include <algorithm>
 
 #include "cpu/bank.hpp"
-#include "formats/block_scales.hpp"
-#include "formats/registry.hpp"
+#include "formats/row_layout.hpp"
+#include "formats/side_scales.hpp"
 #include "moe/arguments.hpp"
 #include "moe/context.hpp"
 
@@ -14,12 +14,140 @@ namespace {
 constexpr int64_t kMaxExperts = 1 << 20;
 constexpr int64_t kMaxRowsOrCols = 1 << 24;
 constexpr int64_t kMaxElements = int64_t{1} << 48;
+constexpr int64_t kMaxStride = int64_t{1} << 36;
 
-int64_t expert_bytes(const Weights& weights) {
-    return weights.shape.rows * weights.format.row_bytes(weights.shape.cols);
+/// One buffer or one for each expert, of data or of scales.
+struct Buffers {
+    const char* name;
+    std::span<const std::byte> all;
+    const std::vector<std::span<const std::byte>>& each;
+    bool strided;
+    int64_t extent;
+    int64_t expert_stride;
+};
+
+void validate_buffers(const Weights& w, const Buffers& b) {
+    const auto check = [&](std::span<const std::byte> bytes, int64_t needed, const auto&... which) {
+        require(b.strided ? std::ssize(bytes) >= needed : std::ssize(bytes) == needed, b.name, which..., " has ",
+                bytes.size(), " bytes, and ", w.format.name(), " of shape ", w.shape, " needs ", needed);
+        require(bytes.data() != nullptr, b.name, which..., " is null");
+    };
+    if (b.each.empty()) {
+        require(b.expert_stride >= b.extent && b.expert_stride <= 4 * kMaxElements / w.shape.experts,
+                "expert_stride is ", b.expert_stride, ", and an expert has ", b.extent, " bytes of ", b.name);
+        return check(b.all, (w.shape.experts - 1) * b.expert_stride + b.extent);
+    }
+    require(b.all.empty(), "with a buffer for each expert there is no other ", b.name);
+    require(std::ssize(b.each) == w.shape.experts, b.name, " has ", b.each.size(), " buffers, and shape ", w.shape,
+            " needs one for each expert");
+    for (int64_t e = 0; e < w.shape.experts; ++e) check(b.each[e], b.extent, " of expert ", e);
 }
 
-void validate_shape(const Shape& shape) {
+void validate_strides(const char* name, int64_t row_stride, int64_t col_stride) {
+    require(std::min(row_stride, col_stride) >= 0 && std::max(row_stride, col_stride) <= kMaxStride, name,
+            " has a row_stride of ", row_stride, " and a col_stride of ", col_stride);
+}
+
+void validate_data(const Weights& w) {
+    validate_strides("data", w.row_stride, w.col_stride);
+    require(w.layout >= Layout::rows && w.layout <= Layout::awq, "layout is unknown");
+    require(w.layout != Layout::awq || (w.format == Format("int4") && w.shape.rows % 8 == 0),
+            "the AWQ layout is for int4 with a multiple of 8 rows");
+    const RowLayout layout(w);
+    require(w.layout != Layout::rows || (w.col_stride == 0 && layout.row_stride >= layout.row_bytes), "row_stride is ",
+            layout.row_stride, ", and rows must have ", layout.row_bytes, " bytes together, with no col_stride");
+    require(w.expert_data.empty() || w.expert_stride == 0, "with a buffer for each expert there is no expert_stride");
+    const bool strided = (w.expert_stride | w.row_stride | w.col_stride) != 0;
+    validate_buffers(w, {"data", w.data, w.expert_data, strided, layout.extent, layout.expert_stride});
+}
+
+void validate_groups(const Weights& w, const Shape& scales) {
+    const int64_t count = scales.experts * scales.rows * scales.cols;
+    require(w.zero_points.empty() || std::ssize(w.zero_points) == count, "zero_points has ", w.zero_points.size(),
+            " values, and must have the shape of scales, ", scales);
+    const int64_t indices = std::ssize(w.group_index);
+    require(indices == 0 || indices == w.shape.cols || indices == w.shape.experts * w.shape.cols, "group_index has ",
+            indices, " values, and must have ", w.shape.cols, ", or that many for each expert");
+    for (const int32_t group : w.group_index) {
+        require(group >= 0 && group < scales.cols, "group_index has ", group, ", and there are ", scales.cols,
+                " groups");
+    }
+}
+
+void validate_scales(const Weights& w) {
+    const char* name = w.format.name();
+    const Scales& s = w.scales;
+    require(w.expert_scales.empty() || std::ssize(w.expert_scales) == w.shape.experts, "expert_scales has ",
+            w.expert_scales.size(), " values, and shape ", w.shape, " needs one for each expert");
+    require((w.zero_points.empty() && w.group_index.empty()) || w.format == Format("int4"), name,
+            " takes no zero_points or group_index");
+    if (!w.format.has_block_scales()) {
+        return require(s.empty() && w.block.rows == 0 && w.block.cols == 0, name, " takes no scales or block");
+    }
+    check_block(w);
+    require(s.type >= ScaleType::f32 && s.type <= ScaleType::e4m3, "the type of scales is unknown");
+    validate_strides("scales", s.row_stride, s.col_stride);
+    const ScaleGrid grid(w);
+    const bool strided = (s.expert_stride | s.row_stride | s.col_stride) != 0;
+    require(strided || !s.expert_data.empty() || std::ssize(s.data) == w.shape.experts * grid.extent, "scales has ",
+            s.data.size() / size_of(s.type), " values, and ", name, " of shape ", w.shape, " needs ", grid.shape);
+    validate_buffers(w, {"scales", s.data, s.expert_data, strided, grid.extent, grid.expert_stride});
+    validate_groups(w, grid.shape);
+}
+
+void check_expert(int64_t index, const Shape& shape) {
+    require(index >= 0 && index < shape.experts, "expert ", index, " is not among the ", shape.experts);
+}
+
+void apply_scales(const Weights& w, int64_t expert, int64_t row, std::span<float> values) {
+    constexpr int kUsualZero = 8;
+    const ScaleGrid grid(w);
+    const int64_t scale_row = row / grid.block.rows;
+    const auto apply = [&](int64_t group, std::span<float> members) {
+        const float scale = load_scale(grid.at(expert, scale_row, group), w.scales.type);
+        if (!w.zero_points.empty()) {
+            const int zero = w.zero_points[(expert * grid.shape.rows + scale_row) * grid.shape.cols + group];
+            for (float& value : members) value += static_cast<float>(kUsualZero - zero);
+        }
+        for (float& value : members) value *= scale;
+    };
+    const int32_t* group_index = group_index_of(w, expert);
+    const int64_t run = group_index != nullptr ? 1 : grid.block.cols;
+    for (int64_t col = 0; col < w.shape.cols; col += run) {
+        apply(group_index != nullptr ? group_index[col] : col / run,
+              values.subspan(col, std::min(run, w.shape.cols - col)));
+    }
+}
+
+void decode_rows(const Weights& w, int64_t expert, int64_t first_row, std::span<float> out) {
+    constexpr int64_t kRowsAtOnce = 32;
+    const int64_t cols = w.shape.cols;
+    const int64_t rows = std::ssize(out) / cols;
+    const RowLayout layout(w);
+    const auto* matrix = reinterpret_cast<const uint8_t*>(w.expert(expert).data());
+    std::vector<uint8_t> bytes(std::min(rows, kRowsAtOnce) * layout.row_bytes);
+    for (int64_t r = 0; r < rows; ++r) {
+        if (r % kRowsAtOnce == 0) {
+            layout.copy_rows(matrix, first_row + r, std::min(kRowsAtOnce, rows - r), 0, layout.row_bytes, bytes.data(),
+                             layout.row_bytes);
+        }
+        const std::span values = out.subspan(r * cols, cols);
+        w.format.info().decode_row(&bytes[r % kRowsAtOnce * layout.row_bytes], cols, values.data());
+        if (w.format.has_block_scales()) apply_scales(w, expert, first_row + r, values);
+        if (w.expert_scales.empty()) continue;
+        for (float& value : values) value *= w.expert_scales[expert];
+    }
+}
+
+void check_expert_bytes(std::span<std::byte> out, Format format, const Shape& shape) {
+    const int64_t needed = shape.rows * format.row_bytes(shape.cols);
+    require(out.data() != nullptr && std::ssize(out) == needed, "out has ", out.size(), " bytes, and an expert has ",
+            needed);
+}
+
+}  // namespace
+
+void check_shape(const Shape& shape) {
     require(shape.experts >= 1 && shape.experts <= kMaxExperts, "shape ", shape, " must have from 1 to ", kMaxExperts,
             " experts");
     require(shape.rows >= 1 && shape.rows <= kMaxRowsOrCols && shape.cols >= 1 && shape.cols <= kMaxRowsOrCols,
@@ -27,71 +155,22 @@ void validate_shape(const Shape& shape) {
     require(shape.rows * shape.cols <= kMaxElements / shape.experts, "shape ", shape, " is too large");
 }
 
-void validate_data(const Weights& w) {
-    const int64_t bytes = expert_bytes(w);
-    if (!w.expert_data.empty()) {
-        require(w.data.empty() && w.expert_stride == 0,
-                "with a buffer for each expert there is no other data, and no expert_stride");
-        require(std::ssize(w.expert_data) == w.shape.experts, "data has ", w.expert_data.size(), " buffers, and shape ",
-                w.shape, " needs one for each expert");
-        for (int64_t e = 0; e < w.shape.experts; ++e) {
-            require(w.expert_data[e].data() != nullptr, "data of expert ", e, " is null");
-            require(std::ssize(w.expert_data[e]) == bytes, "data of expert ", e, " has ", w.expert_data[e].size(),
-                    " bytes, and ", w.format.name(), " of shape ", w.shape, " needs ", bytes);
-        }
-        return;
-    }
-    const int64_t stride = w.expert_stride != 0 ? w.expert_stride : bytes;
-    require(stride >= bytes && stride <= 4 * kMaxElements / w.shape.experts, "expert_stride is ", stride,
-            ", and an expert has ", bytes, " bytes");
-    const int64_t needed = (w.shape.experts - 1) * stride + bytes;
-    require(w.expert_stride != 0 ? std::ssize(w.data) >= needed : std::ssize(w.data) == needed, "data has ",
-            w.data.size(), " bytes, and ", w.format.name(), " of shape ", w.shape, " needs ", needed);
-    require(w.data.data() != nullptr, "data is null");
-}
-
-void validate_scales(const Weights& w) {
-    require(w.zero_points.empty() && w.group_index.empty(), w.format.name(), " takes no zero_points or group_index");
-    if (!w.format.has_block_scales()) {
-        require(w.scales.empty() && w.block.rows == 0 && w.block.cols == 0, w.format.name(),
-                " takes no scales or block");
-        return;
-    }
+void check_block(const Weights& w) {
     const BlockShape block = scale_block(w);
-    for (const int64_t side : {block.rows, block.cols}) {
-        require(side >= cpu::kPanelRows && side <= kMaxRowsOrCols && std::has_single_bit(static_cast<uint64_t>(side)),
-                "block is ", block.rows, " x ", block.cols, ", and each side must be a power of two from ",
-                cpu::kPanelRows);
-    }
-    const Shape shape = scale_shape(w);
-    require(w.scales.data() != nullptr && std::ssize(w.scales) == shape.experts * shape.rows * shape.cols,
-            "scales has ", w.scales.size(), " values, and ", w.format.name(), " of shape ", w.shape, " needs ", shape);
+    const BlockShape usual = scale_block({.format = w.format, .shape = w.shape});
+    const auto need = [&](bool condition, const auto&... what) {
+        require(condition, "block is ", block.rows, " x ", block.cols, ", and for ", w.format.name(), " must ",
+                what...);
+    };
+    need(w.format.info().side_scales.adjustable || block == usual, "be ", usual.rows, " x ", usual.cols);
+    need(std::min(block.rows, block.cols) >= 1 && std::max(block.rows, block.cols) <= kMaxRowsOrCols,
+         "have sides from 1 to ", kMaxRowsOrCols);
+    need(w.format.info().encode_value == nullptr || block.cols % cpu::kStepCols == 0 || block.cols >= w.shape.cols,
+         "have a multiple of ", cpu::kStepCols, " columns, or whole rows");
 }
-
-void check_expert(int64_t index, const Shape& shape) {
-    require(index >= 0 && index < shape.experts, "expert ", index, " is not among the ", shape.experts);
-}
-
-void decode_rows(const Weights& w, int64_t expert, int64_t first_row, std::span<float> out) {
-    const int64_t cols = w.shape.cols;
-    const int64_t row_bytes = w.format.row_bytes(cols);
-    const auto* bytes = reinterpret_cast<const uint8_t*>(w.expert(expert).data());
-    for (int64_t row = first_row; !out.empty(); ++row, out = out.subspan(cols)) {
-        w.format.info().decode_row(bytes + row * row_bytes, cols, out.data());
-        if (!w.format.has_block_scales()) continue;
-        const BlockShape block = scale_block(w);
-        const Shape shape = scale_shape(w);
-        const float* scale = &w.scales[(expert * shape.rows + row / block.rows) * shape.cols];
-        for (int64_t first = 0; first < cols; first += block.cols, ++scale) {
-            for (float& value : out.subspan(first, std::min(block.cols, cols - first))) value *= *scale;
-        }
-    }
-}
-
-}  // namespace
 
 void Weights::validate() const {
-    validate_shape(shape);
+    check_shape(shape);
     validate_data(*this);
     validate_scales(*this);
 }
@@ -99,10 +178,18 @@ void Weights::validate() const {
 std::span<const std::byte> Weights::expert(int64_t index) const {
     check_expert(index, shape);
     if (!expert_data.empty()) return expert_data.at(index);
-    validate_shape(shape);
+    check_shape(shape);
     validate_data(*this);
-    const int64_t bytes = expert_bytes(*this);
-    return data.subspan(index * (expert_stride != 0 ? expert_stride : bytes), bytes);
+    const RowLayout rows(*this);
+    return data.subspan(index * rows.expert_stride, rows.extent);
+}
+
+void Weights::copy_rows(int64_t index, std::span<std::byte> out) const {
+    validate();
+    check_expert_bytes(out, format, shape);
+    const RowLayout rows(*this);
+    rows.copy_rows(reinterpret_cast<const uint8_t*>(expert(index).data()), 0, shape.rows, 0, rows.row_bytes,
+                   reinterpret_cast<uint8_t*>(out.data()), rows.row_bytes);
 }
 
 void Weights::dequantize(std::span<float> out) const {
@@ -123,7 +210,7 @@ void Weights::dequantize(int64_t expert, int64_t first_row, std::span<float> out
 
 int64_t Weights::packed_bytes() const {
     validate();
-    return Bank::packed_bytes(*this) + static_cast<int64_t>(scales.size_bytes());
+    return Bank::packed_bytes(*this);
 }
 
 PackedWeights Weights::pack(const Context& context, const PackOptions& options) const {
@@ -135,15 +222,11 @@ Format PackedWeights::format() const { return bank_->format; }
 
 Shape PackedWeights::shape() const { return bank_->shape; }
 
-int64_t PackedWeights::bytes() const {
-    return static_cast<int64_t>(bank_->memory.size() + bank_->scales.size() * sizeof(float));
-}
+int64_t PackedWeights::bytes() const { return bank_->bytes(); }
 
 void PackedWeights::unpack(int64_t expert, std::span<std::byte> out) const {
     check_expert(expert, shape());
-    const int64_t needed = shape().rows * format().row_bytes(shape().cols);
-    require(out.data() != nullptr && std::ssize(out) == needed, "out has ", out.size(), " bytes, and an expert has ",
-            needed);
+    check_expert_bytes(out, format(), shape());
     bank_->unpack(expert, reinterpret_cast<uint8_t*>(out.data()));
 }
 

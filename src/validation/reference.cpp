@@ -85,9 +85,13 @@ std::vector<double> reference_product(const Weights& weights, int64_t expert, st
     const int64_t cols = weights.shape.cols;
     const int64_t tokens = std::ssize(x) / cols;
     std::vector<double> y(tokens * rows);
-    std::vector<float> row(cols);
+    constexpr int64_t kRowsAtOnce = 32;
+    std::vector<float> decoded(kRowsAtOnce * cols);
     for (int64_t r = 0; r < rows; ++r) {
-        weights.dequantize(expert, r, row);
+        if (r % kRowsAtOnce == 0) {
+            weights.dequantize(expert, r, std::span(decoded).first(std::min(kRowsAtOnce, rows - r) * cols));
+        }
+        const float* row = &decoded[r % kRowsAtOnce * cols];
         for (int64_t t = 0; t < tokens; ++t) {
             double sum = 0;
 #pragma omp simd reduction(+ : sum) simdlen(8)

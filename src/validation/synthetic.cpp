@@ -7,14 +7,15 @@
 #include <mutex>
 #include <numeric>
 
-#include "formats/block_scales.hpp"
-#include "formats/registry.hpp"
+#include "formats/side_scales.hpp"
 
 namespace moeq::validation {
 namespace {
 
 constexpr int64_t kPoolBytes = 32 << 10;
-constexpr float kRmsUnderScales = 64;
+
+/// About that of a format's codes, before its side scales.
+float rms_under_scales(Format format) { return format.info().encoding != nullptr ? 4 : 64; }
 
 bool plausible(std::span<const float> values, float rms) {
     float sum = 0;
@@ -25,7 +26,7 @@ bool plausible(std::span<const float> values, float rms) {
     }
     const auto count = static_cast<float>(values.size());
     if (values.size() == 1) return squares > 1.0F / 16 && squares < 4;
-    return squares > count / 4 && squares < count * 2 && std::abs(sum) < count / 6;
+    return squares > count / 4 && squares < count * 2 && std::abs(sum) < count / 2;
 }
 
 /// Draws random bytes and keeps the blocks that decode to plausible weights, which needs no knowledge of the format.
@@ -72,11 +73,12 @@ std::vector<float> gaussian(int64_t count, Rng& rng) {
 Weights random_weights(Format format, const Shape& shape, Rng& rng) {
     struct Storage {
         std::vector<std::byte> data;
-        std::vector<float> scales;
+        std::vector<uint8_t> scales;
+        std::vector<float> expert_scales;
     };
     const auto storage = std::make_shared<Storage>();
     const float rms = 1 / std::sqrt(static_cast<float>(shape.cols));
-    const std::vector<std::byte>& pool = block_pool(format, format.has_block_scales() ? kRmsUnderScales : rms);
+    const std::vector<std::byte>& pool = block_pool(format, format.has_block_scales() ? rms_under_scales(format) : rms);
 
     // Pieces of the pool from random places, some hundreds of bytes at a time.
     const int64_t total = shape.experts * shape.rows * format.row_bytes(shape.cols);
@@ -90,11 +92,20 @@ Weights random_weights(Format format, const Shape& shape, Rng& rng) {
 
     Weights weights{.format = format, .shape = shape, .data = storage->data, .owner = storage};
     if (format.has_block_scales()) {
-        const Shape scales = scale_shape(weights);
+        const Shape grid = scale_shape(weights);
+        const ScaleType type = format.info().side_scales.type;
         std::uniform_real_distribution<float> spread(0.5F, 1.5F);
-        storage->scales.resize(scales.experts * scales.rows * scales.cols);
-        for (float& scale : storage->scales) scale = spread(rng) * rms / kRmsUnderScales;
-        weights.scales = storage->scales;
+        float middle = rms / rms_under_scales(format);
+        if (type == ScaleType::e4m3) {
+            for (int64_t e = 0; e < shape.experts; ++e) storage->expert_scales.push_back(middle * spread(rng));
+            middle = 1;
+        }
+        storage->scales.resize(grid.experts * grid.rows * grid.cols * size_of(type));
+        for (size_t at = 0; at < storage->scales.size(); at += size_of(type)) {
+            store_scale(&storage->scales[at], type, middle * spread(rng));
+        }
+        weights.scales = {type, std::as_bytes(std::span(storage->scales))};
+        weights.expert_scales = storage->expert_scales;
     }
     return weights;
 }

@@ -31,7 +31,8 @@ TEST_F(Errors, OfWeights) {
     EXPECT_INVALID(with([](Weights& w) { w.expert_stride = 1200; }), "needs 4752");
     EXPECT_INVALID(with([](Weights& w) { w.expert_data = {std::exchange(w.data, {})}; }), "1 buffers");
     EXPECT_INVALID(with([&](Weights& w) { w.scales = {&scale, 1}; }), "q4_0 takes no scales");
-    EXPECT_INVALID(with([](Weights& w) { w.zero_points = w.data; }), "zero_points");
+    EXPECT_INVALID(with([](Weights& w) { w.zero_points = {reinterpret_cast<const uint8_t*>(w.data.data()), 1}; }),
+                   "zero_points");
 
     Weights fp8 = repeated("fp8_block", {2, 129, 64}, {0});
     EXPECT_INVALID(fp8.validate(), "needs (2, 2, 1)");

@@ -11,7 +11,9 @@ class Formats : public OnEveryPath {};
 MOEQ_ON_EVERY_PATH(Formats);
 
 /// Ragged for the formats that allow it.
-int64_t some_cols(Format format) { return format.block_cols() == 1 ? 301 : (format.block_cols() == 32 ? 288 : 512); }
+int64_t some_cols(Format format) {
+    return round_up(int64_t{format.block_cols() == 1 ? 301 : 280}, format.block_cols());
+}
 
 TEST_P(Formats, KernelsDecodeEveryWeightExactly) {
     for (const Format format : formats()) {
@@ -34,7 +36,7 @@ TEST_P(Formats, KernelsDecodeEveryWeightExactly) {
 
 TEST_P(Formats, KernelsDecodeEveryHalfAndFp8Code) {
     const float one = 1;
-    for (const Format format : {"f16", "bf16", "fp8_block"}) {
+    for (const Format format : {"f16", "bf16", "f8_e4m3", "fp8_block"}) {
         const int bytes = format.block_bytes();
         const int64_t codes = int64_t{1} << (8 * bytes);
         std::vector<uint8_t> pattern(codes * bytes);
@@ -69,7 +71,9 @@ TEST_P(Formats, PackingLosesNothingAndAddsLittle) {
             EXPECT_TRUE(std::equal(restored.begin(), restored.end(), weights.expert(expert).begin())) << format.name();
         }
         EXPECT_EQ(packed.bytes(), weights.packed_bytes());
-        EXPECT_LE(packed.bytes() * 37 / 64, std::ssize(weights.data) * 106 / 100) << format.name();
+        const Weights even = random_weights(format, {2, 64, 512}, rng_);
+        EXPECT_LE(even.packed_bytes(), (std::ssize(even.data) + std::ssize(even.scales.data)) * 106 / 100)
+            << format.name();
     }
 }
 

@@ -66,14 +66,15 @@ struct Avx2 : Vectors<8>, PairwiseDot {
             return as<U32>(_mm256_blendv_ps(as<F32>(eight(0)), as<F32>(eight(8)), as<F32>(index << 28)));
         }
     }
-    /// Broadcasts and blends: gathers are slow on Zen and under the Downfall microcode.
-    MOEQ_INLINE static U32 lookup_byte(const uint32_t (&table)[256], const uint8_t* words, int byte) {
-        const auto entry = [&](int lane) MOEQ_INLINE_LAMBDA { return as<Raw>(splat(table[words[4 * lane + byte]])); };
-        const auto pair = [&](int lane)
-                              MOEQ_INLINE_LAMBDA { return _mm256_blend_epi32(entry(lane), entry(lane + 1), 0xAA); };
-        const auto four = [&](int lane)
-                              MOEQ_INLINE_LAMBDA { return _mm256_blend_epi32(pair(lane), pair(lane + 2), 0xCC); };
-        return as<U32>(_mm256_blend_epi32(four(0), four(4), 0xF0));
+    /// Single loads: gathers are slow on Zen and under the Downfall microcode.
+    template <int Size>
+    MOEQ_INLINE static U32 lookup_pair(const uint16_t (&table)[Size], U32 indices) {
+        return __builtin_shufflevector(load_entries(table, __builtin_shufflevector(indices, indices, 0, 1, 2, 3)),
+                                       load_entries(table, __builtin_shufflevector(indices, indices, 4, 5, 6, 7)), 0, 1,
+                                       2, 3, 4, 5, 6, 7);
+    }
+    MOEQ_INLINE static U32 high_products(U32 halves, int16_t factor) {
+        return as<U32>(_mm256_mulhi_epu16(as<Raw>(halves), _mm256_set1_epi16(factor)));
     }
 
     MOEQ_INLINE static U32 load_strided(const uint8_t* from, int64_t stride) {

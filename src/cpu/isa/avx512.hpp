@@ -55,21 +55,29 @@ struct Avx512 : Vectors<16>, PairwiseDot {
             return as<U32>(_mm512_permutexvar_epi32(as<Raw>(index), load<Raw>(table)));
         }
     }
-    /// Permutes of 32 entries and a tree of blends: a gather takes 40 cycles under the Downfall microcode.
-    MOEQ_INLINE static U32 lookup_byte(const uint32_t (&table)[256], const uint8_t* words, int byte) {
-        const auto index = as<Raw>(shift_right(load<U32>(words), 8 * byte));
-        Raw found[8];
+    /// Permutes of 64 entries, since a gather takes 40 cycles under the Downfall microcode. Four in turn overwrite
+    /// the indices that are theirs, and a tree of blends picks among the sets of 256.
+    template <int Size>
+    MOEQ_INLINE static U32 lookup_pair(const uint16_t (&table)[Size], U32 indices) {
+        const auto index = as<Raw>(indices);
+        const auto quarter = as<Raw>(indices & 0x00C000C0);
+        Raw found[Size / 256];
         MOEQ_UNROLL
-        for (int i = 0; i < 8; ++i) {
-            found[i] = _mm512_permutex2var_epi32(load<Raw>(table + 32 * i), index, load<Raw>(table + 32 * i + 16));
+        for (int i = 0; i < Size / 64; ++i) {
+            const __mmask32 mine = _mm512_cmpeq_epi16_mask(quarter, _mm512_set1_epi16(i % 4 * 64));
+            found[i / 4] = _mm512_mask2_permutex2var_epi16(load<Raw>(table + 64 * i), i % 4 == 0 ? index : found[i / 4],
+                                                           mine, load<Raw>(table + 64 * i + 32));
         }
         MOEQ_UNROLL
-        for (int half = 4; half > 0; half /= 2) {
-            const __mmask16 upper = _mm512_test_epi32_mask(index, _mm512_set1_epi32(32 * half));
+        for (int half = Size / 512; half > 0; half /= 2) {
+            const __mmask32 upper = _mm512_test_epi16_mask(index, _mm512_set1_epi16(256 * half));
             MOEQ_UNROLL
-            for (int i = 0; i < half; ++i) found[i] = _mm512_mask_blend_epi32(upper, found[i], found[i + half]);
+            for (int i = 0; i < half; ++i) found[i] = _mm512_mask_blend_epi16(upper, found[i], found[i + half]);
         }
         return as<U32>(found[0]);
+    }
+    MOEQ_INLINE static U32 high_products(U32 halves, int16_t factor) {
+        return as<U32>(_mm512_mulhi_epu16(as<Raw>(halves), _mm512_set1_epi16(factor)));
     }
 
     MOEQ_INLINE static U32 load_strided(const uint8_t* from, int64_t stride) {

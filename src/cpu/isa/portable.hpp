@@ -9,6 +9,7 @@ namespace {
 /// 128-bit generic vectors, which the compiler lowers to whatever the architecture always has.
 struct Portable : Vectors<4>, PairwiseDot {
     static constexpr TileShape kInt8Tile{2, 2, 1}, kFloatTile{2, 4, 1};
+    static constexpr bool kUnrollsSteps = false;
 
     /// Sums of byte products, on their way to 32 bits.
     using Partial = int16_t __attribute__((vector_size(16)));
@@ -65,9 +66,14 @@ struct Portable : Vectors<4>, PairwiseDot {
         const U32 at = index & (Size - 1);
         return U32{table[at[0]], table[at[1]], table[at[2]], table[at[3]]};
     }
-    /// For each lane, the entry that one byte of its word names.
-    MOEQ_INLINE static U32 lookup_byte(const uint32_t (&table)[256], const uint8_t* words, int byte) {
-        return U32{table[words[byte]], table[words[4 + byte]], table[words[8 + byte]], table[words[12 + byte]]};
+    /// table[index % Size] for each half of each lane, from a table of 256 or more.
+    template <int Size>
+    MOEQ_INLINE static U32 lookup_pair(const uint16_t (&table)[Size], U32 indices) {
+        return load_entries(table, indices);
+    }
+    /// The top 16 bits of each half times `factor`.
+    MOEQ_INLINE static U32 high_products(U32 halves, uint16_t factor) {
+        return (((halves & 0xFFFF) * factor) >> 16) | (((halves >> 16) * factor) & 0xFFFF0000);
     }
 
     /// 16 bytes for each 128 bits of the vector, `stride` apart.

@@ -19,6 +19,7 @@ struct Vectors {
     typedef float F32 __attribute__((vector_size(4 * Lanes)));
     typedef int32_t I32 __attribute__((vector_size(4 * Lanes)));
     typedef uint32_t U32 __attribute__((vector_size(4 * Lanes)));
+    typedef uint16_t Halves __attribute__((vector_size(4 * Lanes)));
     typedef int16_t I16 __attribute__((vector_size(2 * Lanes)));
     typedef int8_t I8 __attribute__((vector_size(Lanes)));
     // NOLINTEND(modernize-use-using)
@@ -30,12 +31,25 @@ MOEQ_INLINE To as(From value) {
     return __builtin_bit_cast(To, value);
 }
 
+/// table[index % Size] for each half of each lane, a load at a time.
+template <int Size>
+MOEQ_INLINE Vectors<4>::U32 load_entries(const uint16_t (&table)[Size], Vectors<4>::U32 indices) {
+    using Wide = uint64_t __attribute__((vector_size(16)));
+    const auto fours = as<Wide>(indices & ((Size - 1) * 0x10001U));
+    Vectors<4>::Halves found{};
+    MOEQ_UNROLL
+    for (int i = 0; i < 8; ++i) found[i] = table[static_cast<uint16_t>(fours[i / 4] >> (i % 4 * 16))];
+    return as<Vectors<4>::U32>(found);
+}
+
 /// For instruction sets whose byte products are added in pairs, in 16 bits.
 struct PairwiseDot {
     /// Two products of this and 127 just fit.
     static constexpr int kMaxCode = 128;
     /// Whether decoding kCheapCodes again for each tile beats expanding them.
     static constexpr bool kStreamsCheapCodes = false;
+    /// Whether a block's steps are worth the time that it takes to compile each apart.
+    static constexpr bool kUnrollsSteps = true;
     /// How many results of `dot` can be added before `widen`.
     static constexpr int depth(int max_code) { return kMaxCode / max_code; }
 };

@@ -1,25 +1,34 @@
 #pragma once
 
-#include "cpu/path.hpp"
-#include "support/arithmetic.hpp"
+#include "cpu/kernels/lanes.hpp"
 
 namespace moeq::cpu {
 
-/// Float weights get shorter chunks, since they are larger.
+/// Float weights get shorter chunks, since they are larger, and so do weights with a scale for each column.
 template <class F>
-inline constexpr int kChunkBlocks = (F::kInteger ? 256 : 128) / F::kBlockCols;
+inline constexpr int kChunkBlocks = [] {
+    if constexpr (F::kInteger) return (F::kGroupCols == 1 ? 64 : 256) / F::kBlockCols;
+    return 128 / F::kBlockCols;
+}();
+
+/// The side scales that a decoder reads in a block.
+template <class F>
+inline constexpr int kSideGroups = [] {
+    if constexpr (F::kInteger && F::kSideFactor != 0) return F::kBlockCols / F::kGroupCols;
+    return 0;
+}();
 
 /// The columns of a packed panel that are in the first-level cache together.
 struct Chunk {
     const uint8_t* data;
     int64_t first_col;
     int blocks;
-    const float* scales;  ///< As in Panel.
-    int scale_shift;
+    const SideGroup* side;    ///< For the decoder.
+    const float* row_scales;  ///< For the sums, or null.
 
-    template <class W>
-    MOEQ_INLINE const uint8_t* block(int64_t index) const {
-        return data + index * W::kBlockBytes * kPanelRows;
+    template <class Isa, class W>
+    MOEQ_INLINE Lanes<Isa> lanes(int64_t index, int first_row) const {
+        return {data + index * W::kBlockBytes * kPanelRows, first_row, side + index * W::kSideGroups};
     }
 };
 

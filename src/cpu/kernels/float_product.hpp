@@ -14,9 +14,9 @@ namespace moeq::cpu {
 template <int WordCols>
 struct ExpandedValues {
     static constexpr int kBlockCols = 16 * WordCols, kBlockBytes = 64, kSpanCols = kBlockCols;
-    static constexpr bool kBlockScales = false;
-    static constexpr int kPrefetchLevel = 2;
+    static constexpr int kPrefetchLevel = 2, kSideGroups = 0;
 
+    MOEQ_INLINE static void begin_span(auto& /*b*/, int /*span*/) {}
     MOEQ_INLINE static auto word(const auto& b, int /*span*/, int index) { return b.word(4 * index); }
 };
 
@@ -27,20 +27,21 @@ struct PackedValues {
 
     static constexpr int kBlockCols = F::kBlockCols, kBlockBytes = F::kBlockBytes;
     static constexpr int kSpanCols = smaller(kBlockCols, kStepCols);
-    static constexpr bool kBlockScales = F::kBlockScales;
-    static constexpr int kPrefetchLevel = 1;
+    static constexpr int kPrefetchLevel = 1, kSideGroups = cpu::kSideGroups<F>;
     using Expanded = ExpandedValues<WordCols>;
 
+    MOEQ_INLINE static void begin_span(Lanes<Isa>& b, int span) {
+        if constexpr (requires { requires F::kCodebook; }) F::look_up(b, span);
+    }
     MOEQ_INLINE static U32 word(const Lanes<Isa>& b, int span, int index) {
         if constexpr (WordCols == 2) {
             return F::bf16_pair(b, index);
         } else if constexpr (F::kInteger) {
             // Columns that share a quad or a group make the same calls, which the compiler merges.
-            const int group = span * (kSpanCols / F::kGroupCols) + index / F::kGroupCols;
-            const auto code = b.to_float(b.byte_of(F::codes(b, span * (kSpanCols / 4) + index / 4), index % 4));
-            const auto scale = F::scale(b, group);
+            const auto code = b.to_float(b.byte_of(F::codes(b, span, index / 4), index % 4));
+            const auto scale = F::scale(b, span, index / F::kGroupCols);
             if constexpr (F::kZero == format::kHasBias) {
-                return as<U32>(Isa::fma(code, scale, F::bias(b, group)));
+                return as<U32>(Isa::fma(code, scale, F::bias(b, span, index / F::kGroupCols)));
             } else {
                 return as<U32>(Isa::fma(code, scale, scale * float{-F::kZero}));
             }
@@ -57,12 +58,16 @@ struct FloatProduct {
 
     static constexpr TileShape kTile = Isa::kFloatTile;
     static constexpr int kVectors = kTile.vectors;
+    /// Whether a Chunk may have `row_scales`.
+    static constexpr bool kScalesSums = true;
     static constexpr int kWordCols = A == kBf16 ? 2 : 1;
 
     template <class F>
     static constexpr bool kTakes = A == kFloat || F::kExactInBf16;
     template <class F>
     using Packed = PackedValues<Isa, F, kWordCols>;
+    template <class F>
+    static constexpr float kSideFactor = A == kBf16 ? 1 : F::kSideFactor;
 
     template <class W>
     static constexpr int kTileTokens = kTile.tokens;
@@ -83,18 +88,13 @@ struct FloatProduct {
         }
     }
 
-    /// Calls `visit(decode, first word in the chunk)` for each span. `decode(row, word)` gives a vector of weights.
+    /// Calls `visit(block, span, first word in the chunk)` for each span.
     template <class W>
     MOEQ_INLINE static void for_each_span(const Chunk& chunk, auto visit) {
         for (int index = 0; index < chunk.blocks; ++index) {
-            const int64_t at = int64_t{index} * W::kBlockCols;
-            const float block_scale = W::kBlockScales ? chunk.scales[(chunk.first_col + at) >> chunk.scale_shift] : 1;
 #pragma GCC unroll 1
             for (int span = 0; span < kTicksPerBlock<W>; ++span) {
-                const auto decode = [&](int row, int word) MOEQ_INLINE_LAMBDA {
-                    return W::word(Lanes<Isa>{chunk.block<W>(index), row, block_scale}, span, word);
-                };
-                visit(decode, (at + span * W::kSpanCols) / kWordCols);
+                visit(index, span, (int64_t{index} * W::kBlockCols + span * W::kSpanCols) / kWordCols);
             }
         }
     }
@@ -107,13 +107,19 @@ struct FloatProduct {
         MOEQ_UNROLL
         for (int t = 0; t < Tokens; ++t)
             x[t] = static_cast<const uint8_t*>(tokens[t]) + chunk.first_col * (4 / kWordCols);
-        for_each_span<W>(chunk, [&](auto decode, int64_t at) MOEQ_INLINE_LAMBDA {
+        for_each_span<W>(chunk, [&](int index, int span, int64_t at) MOEQ_INLINE_LAMBDA {
             ahead.tick<W::kPrefetchLevel>();
+            Lanes<Isa> b[kVectors];
+            MOEQ_UNROLL
+            for (int v = 0; v < kVectors; ++v) {
+                b[v] = chunk.lanes<Isa, W>(index, first_row + v * Isa::kLanes);
+                W::begin_span(b[v], span);
+            }
             MOEQ_UNROLL
             for (int word = 0; word < W::kSpanCols / kWordCols; ++word) {
                 U32 weights[kVectors];
                 MOEQ_UNROLL
-                for (int v = 0; v < kVectors; ++v) weights[v] = decode(first_row + v * Isa::kLanes, word);
+                for (int v = 0; v < kVectors; ++v) weights[v] = W::word(b[v], span, word);
                 MOEQ_UNROLL
                 for (int t = 0; t < Tokens; ++t) {
                     const auto value = as<U32>(Isa::splat(load<float>(x[t] + 4 * at + 4 * word)));
@@ -128,12 +134,14 @@ struct FloatProduct {
     /// Returns the number of expanded blocks, the last of them filled up with zeros.
     template <class W>
     MOEQ_INLINE static int expand(const Chunk& chunk, uint8_t* __restrict out) {
-        for_each_span<W>(chunk, [&](auto decode, int64_t at) MOEQ_INLINE_LAMBDA {
+        for_each_span<W>(chunk, [&](int index, int span, int64_t at) MOEQ_INLINE_LAMBDA {
             for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
                 uint8_t* to = out + packed_offset(4 * static_cast<int>(at), 4, row);
+                Lanes<Isa> b = chunk.lanes<Isa, W>(index, row);
+                W::begin_span(b, span);
                 MOEQ_UNROLL
                 for (int word = 0; word < W::kSpanCols / kWordCols; ++word) {
-                    store(to + 4 * word * kPanelRows, decode(row, word));
+                    store(to + 4 * word * kPanelRows, W::word(b, span, word));
                 }
             }
         });

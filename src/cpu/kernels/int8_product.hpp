@@ -22,13 +22,21 @@ template <int Digits, int Depth, int GroupCols, int Zero>
 struct ExpandedCodes {
     static constexpr int kDigits = Digits, kDepth = Depth, kGroupCols = GroupCols, kZero = Zero;
     static constexpr int kGroups = kStepCols / GroupCols;
-    static constexpr int kPrefetchLevel = 2;
+    static constexpr int kPrefetchLevel = 2, kSideGroups = 0;
+    static constexpr bool kUnrolled = true;
     static constexpr int kScales = Digits * kStepCols, kBiases = kScales + 4 * kGroups;
     static constexpr int kBlockCols = kStepCols, kBlockBytes = kBiases + (Zero == kHasBias ? 4 * kGroups : 0);
 
-    MOEQ_INLINE static auto digits(const auto& b, int quad, int digit) { return b.word(digit * kStepCols + 4 * quad); }
-    MOEQ_INLINE static auto scale(const auto& b, int group) { return b.as_float(b.word(kScales + 4 * group)); }
-    MOEQ_INLINE static auto bias(const auto& b, int group) { return b.as_float(b.word(kBiases + 4 * group)); }
+    MOEQ_INLINE static void begin_step(auto& /*b*/, int /*step*/) {}
+    MOEQ_INLINE static auto digits(const auto& b, int /*step*/, int quad, int digit) {
+        return b.word(digit * kStepCols + 4 * quad);
+    }
+    MOEQ_INLINE static auto scale(const auto& b, int /*step*/, int group) {
+        return b.as_float(b.word(kScales + 4 * group));
+    }
+    MOEQ_INLINE static auto bias(const auto& b, int /*step*/, int group) {
+        return b.as_float(b.word(kBiases + 4 * group));
+    }
 };
 
 /// A packed format with the interface of ExpandedCodes. Codes too wide for the ISA become two hexadecimal digits.
@@ -38,15 +46,31 @@ struct PackedCodes {
     static constexpr int kDepth = smaller(Isa::depth(kDigits == 2 ? 15 : F::kMaxCode), F::kGroupCols / 4);
     static constexpr int kGroupCols = F::kGroupCols, kBlockCols = F::kBlockCols, kBlockBytes = F::kBlockBytes;
     static constexpr int kZero = F::kZero;
-    static constexpr int kPrefetchLevel = 1;
+    static constexpr int kPrefetchLevel = 1, kSideGroups = cpu::kSideGroups<F>;
+    static constexpr bool kUnrolled = Isa::kUnrollsSteps && !F::kCodebook;
     using Expanded = ExpandedCodes<kDigits, kDepth, kGroupCols, kZero>;
 
-    MOEQ_INLINE static auto digits(const Lanes<Isa>& b, int quad, int digit) {
-        return kDigits == 1 ? F::codes(b, quad) : (F::codes(b, quad) >> (4 * digit)) & 0x0F0F0F0F;
+    MOEQ_INLINE static void begin_step(Lanes<Isa>& b, int step) {
+        if constexpr (F::kCodebook) F::look_up(b, step);
     }
-    MOEQ_INLINE static auto scale(const Lanes<Isa>& b, int group) { return F::scale(b, group); }
-    MOEQ_INLINE static auto bias(const Lanes<Isa>& b, int group) { return F::bias(b, group); }
+    MOEQ_INLINE static auto digits(const Lanes<Isa>& b, int step, int quad, int digit) {
+        const auto codes = F::codes(b, step, quad);
+        return kDigits == 1 ? codes : (codes >> (4 * digit)) & 0x0F0F0F0F;
+    }
+    MOEQ_INLINE static auto scale(const Lanes<Isa>& b, int step, int group) { return F::scale(b, step, group); }
+    MOEQ_INLINE static auto bias(const Lanes<Isa>& b, int step, int group) { return F::bias(b, step, group); }
 };
+
+template <class W>
+MOEQ_INLINE void for_each_step(auto visit) {
+    if constexpr (W::kUnrolled) {  // NOLINT(bugprone-branch-clone): the pragmas differ
+        MOEQ_UNROLL
+        for (int step = 0; step < W::kBlockCols / kStepCols; ++step) visit(step);
+    } else {
+#pragma GCC unroll 1
+        for (int step = 0; step < W::kBlockCols / kStepCols; ++step) visit(step);
+    }
+}
 
 template <class Isa>
 struct Int8Product {
@@ -56,24 +80,27 @@ struct Int8Product {
 
     static constexpr TileShape kTile = Isa::kInt8Tile;
     static constexpr int kVectors = kTile.vectors;
+    static constexpr bool kScalesSums = false;
 
     template <class F>
-    static constexpr bool kTakes = F::kInteger;
+    static constexpr bool kTakes = requires { requires F::kGroupCols >= 16; };
     template <class F>
     using Packed = PackedCodes<Isa, F>;
+    template <class F>
+    static constexpr float kSideFactor = F::kSideFactor;
 
     /// Wide codes need a second set of integer sums, which leaves registers for fewer tokens.
     template <class W>
     static constexpr int kTileTokens =
         W::kDigits == 1 && W::kDepth == W::kGroupCols / 4 ? kTile.tokens : larger(kTile.tokens * 2 / 3, 1);
     template <class F>
-    static constexpr int kStreamTokens = kTile.stream_tokens;
+    static constexpr int kStreamTokens = F::kCodebook ? smaller(kTile.stream_tokens, 2) : kTile.stream_tokens;
     template <class F>
     static constexpr bool kAlwaysStreams = Isa::kStreamsCheapCodes && F::kCheapCodes;
 
-    /// The exact products of one group of a block. `x` is the step that holds it.
+    /// The exact products of one group of a step.
     template <class W, int Tokens>
-    MOEQ_INLINE static void dot_group(const Lanes<Isa> (&b)[kVectors], int group,
+    MOEQ_INLINE static void dot_group(const Lanes<Isa> (&b)[kVectors], int step, int group,
                                       const QuantizedBlock* const (&x)[Tokens], I32 (&dots)[Tokens][kVectors]) {
         constexpr int kQuads = W::kGroupCols / 4;
         constexpr int kOperands = W::kDigits * kVectors;
@@ -83,10 +110,10 @@ struct Int8Product {
             const int quad = group * kQuads + q;
             U32 codes[kOperands];
             MOEQ_UNROLL
-            for (int i = 0; i < kOperands; ++i) codes[i] = W::digits(b[i % kVectors], quad, i / kVectors);
+            for (int i = 0; i < kOperands; ++i) codes[i] = W::digits(b[i % kVectors], step, quad, i / kVectors);
             MOEQ_UNROLL
             for (int t = 0; t < Tokens; ++t) {
-                const U32 four = Isa::splat(load<uint32_t>(x[t]->codes + quad % kStepQuads * 4));
+                const U32 four = Isa::splat(load<uint32_t>(x[t]->codes + 4 * quad));
                 MOEQ_UNROLL
                 for (int i = 0; i < kOperands; ++i) {
                     auto& partial = partials[t][i];
@@ -100,21 +127,21 @@ struct Int8Product {
     }
 
     template <class W, int Tokens>
-    MOEQ_INLINE static void add_group(const Lanes<Isa> (&b)[kVectors], int group,
+    MOEQ_INLINE static void add_group(const Lanes<Isa> (&b)[kVectors], int step, int group,
                                       const QuantizedBlock* const (&x)[Tokens], F32 (&sums)[Tokens][kVectors]) {
         I32 dots[Tokens][kVectors] = {};
-        dot_group<W>(b, group, x, dots);
+        dot_group<W>(b, step, group, x, dots);
         MOEQ_UNROLL
         for (int t = 0; t < Tokens; ++t) {
             const F32 x_scale = Isa::splat(x[t]->scale);
-            const F32 x_sum = Isa::splat(W::kGroupCols == kStepCols ? x[t]->sum : x[t]->half_sums[group % 2]);
+            const F32 x_sum = Isa::splat(W::kGroupCols == kStepCols ? x[t]->sum : x[t]->half_sums[group]);
             MOEQ_UNROLL
             for (int v = 0; v < kVectors; ++v) {
                 const F32 dot = Lanes<Isa>::to_float(dots[t][v]);
-                const F32 scale = W::scale(b[v], group);
+                const F32 scale = W::scale(b[v], step, group);
                 F32& sum = sums[t][v];
                 if constexpr (W::kZero == kHasBias) {
-                    sum = Isa::fma(W::bias(b[v], group), x_sum, Isa::fma(dot * x_scale, scale, sum));
+                    sum = Isa::fma(W::bias(b[v], step, group), x_sum, Isa::fma(dot * x_scale, scale, sum));
                 } else {
                     sum = Isa::fma(Isa::fma(dot, x_scale, x_sum * float{-W::kZero}), scale, sum);
                 }
@@ -129,7 +156,6 @@ struct Int8Product {
     template <class W, int Tokens>
     MOEQ_INLINE static void multiply(const Chunk& chunk, int first_row, const void* const* tokens, Prefetcher& ahead,
                                      F32 (&sums)[Tokens][kVectors]) {
-        constexpr int kStepGroups = kStepCols / W::kGroupCols;
         const QuantizedBlock* x[Tokens];
         MOEQ_UNROLL
         for (int t = 0; t < Tokens; ++t) {
@@ -138,14 +164,16 @@ struct Int8Product {
         for (int index = 0; index < chunk.blocks; ++index) {
             Lanes<Isa> b[kVectors];
             MOEQ_UNROLL
-            for (int v = 0; v < kVectors; ++v) b[v] = {chunk.block<W>(index), first_row + v * Isa::kLanes};
-            MOEQ_UNROLL
-            for (int group = 0; group < W::kBlockCols / W::kGroupCols; ++group) {
-                if (group % kStepGroups == 0) ahead.tick<W::kPrefetchLevel>();
-                add_group<W>(b, group, x, sums);
+            for (int v = 0; v < kVectors; ++v) b[v] = chunk.lanes<Isa, W>(index, first_row + v * Isa::kLanes);
+            for_each_step<W>([&](int step) MOEQ_INLINE_LAMBDA {
+                ahead.tick<W::kPrefetchLevel>();
                 MOEQ_UNROLL
-                for (int t = 0; t < Tokens; ++t) x[t] += (group + 1) % kStepGroups == 0 ? 1 : 0;
-            }
+                for (auto& lanes : b) W::begin_step(lanes, step);
+                MOEQ_UNROLL
+                for (int group = 0; group < kStepCols / W::kGroupCols; ++group) add_group<W>(b, step, group, x, sums);
+                MOEQ_UNROLL
+                for (int t = 0; t < Tokens; ++t) ++x[t];
+            });
         }
     }
 
@@ -156,25 +184,24 @@ struct Int8Product {
         constexpr int kSteps = W::kBlockCols / kStepCols;
         for (int index = 0; index < chunk.blocks; ++index, out += kSteps * E::kBlockBytes * kPanelRows) {
             for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
-                const Lanes<Isa> b{chunk.block<W>(index), row};
-                MOEQ_UNROLL
-                for (int step = 0; step < kSteps; ++step) {
+                Lanes<Isa> b = chunk.lanes<Isa, W>(index, row);
+                for_each_step<W>([&](int step) MOEQ_INLINE_LAMBDA {
                     uint8_t* to = out + packed_offset(step * E::kBlockBytes, 4, row);
+                    W::begin_step(b, step);
                     MOEQ_UNROLL
                     for (int i = 0; i < kStepQuads * W::kDigits; ++i) {
                         const int quad = i / W::kDigits;
                         const int digit = i % W::kDigits;
-                        store(to + (digit * kStepCols + 4 * quad) * kPanelRows,
-                              W::digits(b, step * kStepQuads + quad, digit));
+                        store(to + (digit * kStepCols + 4 * quad) * kPanelRows, W::digits(b, step, quad, digit));
                     }
                     MOEQ_UNROLL
                     for (int group = 0; group < E::kGroups; ++group) {
-                        store(to + (E::kScales + 4 * group) * kPanelRows, W::scale(b, step * E::kGroups + group));
+                        store(to + (E::kScales + 4 * group) * kPanelRows, W::scale(b, step, group));
                         if constexpr (W::kZero == kHasBias) {
-                            store(to + (E::kBiases + 4 * group) * kPanelRows, W::bias(b, step * E::kGroups + group));
+                            store(to + (E::kBiases + 4 * group) * kPanelRows, W::bias(b, step, group));
                         }
                     }
-                }
+                });
             }
         }
         return chunk.blocks * kSteps;

@@ -10,6 +10,12 @@ MOEQ_INLINE constexpr int packed_offset(int offset, int unit_bytes, int row) {
     return offset * kPanelRows + row * unit_bytes;
 }
 
+/// The side scales of one group of a panel's columns.
+struct alignas(64) SideGroup {
+    float scales[kPanelRows];
+    float biases[kPanelRows];
+};
+
 /// A packed block as a format's decoder sees it: one vector of rows, read by the offsets of the source block.
 template <class Isa>
 struct Lanes {
@@ -20,38 +26,55 @@ struct Lanes {
 
     const uint8_t* block;
     int first_row;
-    float block_scale = 1;
+    const SideGroup* side = nullptr;
+    U32 entries[4] = {};  ///< For a codebook format to keep a step's levels in.
 
     MOEQ_INLINE U32 word(int offset) const { return load<U32>(block + packed_offset(offset, 4, first_row)); }
     MOEQ_INLINE I16 half(int offset) const { return load<I16>(block + packed_offset(offset, 2, first_row)); }
     MOEQ_INLINE F32 f16(int offset) const { return Isa::from_f16(half(offset)); }
+    MOEQ_INLINE I32 i16(int offset) const { return Isa::extend(half(offset)); }
     MOEQ_INLINE I32 i8(int offset) const {
         return Isa::extend(load<typename Isa::I8>(block + packed_offset(offset, 1, first_row)));
     }
+    MOEQ_INLINE F32 side_scale(int group) const { return load<F32>(side[group].scales + first_row); }
+    MOEQ_INLINE F32 side_bias(int group) const { return load<F32>(side[group].biases + first_row); }
 
     /// From each byte of a word, `width` bits at bit `from`, moved to bit `to`.
     MOEQ_INLINE U32 bits(int offset, int from, int width, int to = 0) const {
-        const U32 moved = from >= to ? Isa::shift_right(word(offset), from - to) : word(offset) << (to - from);
-        return moved & (0x01010101U * (((1U << width) - 1) << to));
+        const uint32_t mask = 0x01010101U * (((1U << width) - 1) << to);
+        if (!__builtin_constant_p(from)) return (shift_right(word(offset), from) << to) & mask;
+        return (from >= to ? word(offset) >> (from - to) : word(offset) << (to - from)) & mask;
     }
-    MOEQ_INLINE static U32 byte_of(U32 value, int index) { return Isa::shift_right(value, 8 * index) & 255; }
-    /// The low four bits of a lane, each moved to bit `to` of its own byte.
-    MOEQ_INLINE static U32 spread(U32 value, int to) {
-        return ((value & 15) * Isa::opaque(Isa::splat(0x00204081U << to))) & (0x01010101U << to);
+    /// The `index`-th number of `width` bits in the words from `offset` on.
+    MOEQ_INLINE U32 bit_field(int offset, unsigned index, int width) const {
+        return shift_right(word(offset + index * width / 32 * 4), index * width % 32) & ((1U << width) - 1);
     }
+    MOEQ_INLINE static U32 shift_right(auto value, int count) { return Isa::shift_right(as<U32>(value), count); }
+    MOEQ_INLINE static U32 byte_of(U32 value, int index) { return shift_right(value, 8 * index) & 255; }
+    /// The low or the high 16 bits of each half times `factor`.
+    MOEQ_INLINE static U32 low_products(U32 halves, uint16_t factor) {
+        using Halves = typename Isa::Halves;
+        // Or the compiler turns one multiplication into shifts and additions.
+        return factor == 1 ? halves : as<U32>(as<Halves>(halves) * Isa::opaque(Halves{} + factor));
+    }
+    MOEQ_INLINE static U32 high_products(U32 halves, uint16_t factor) { return Isa::high_products(halves, factor); }
+
     MOEQ_INLINE static U32 map(const uint8_t (&table)[16], U32 indices) { return Isa::map(table, indices); }
-    template <int Size>
-    MOEQ_INLINE static U32 lookup(const uint32_t (&table)[Size], U32 index) {
-        return Isa::lookup(table, index);
-    }
-    /// The entry that one byte of a word names.
-    MOEQ_INLINE U32 lookup_byte(const uint32_t (&table)[256], int offset, int byte) const {
-        return Isa::lookup_byte(table, block + packed_offset(offset, 4, first_row), byte);
-    }
+    MOEQ_INLINE static U32 lookup(const auto& table, U32 index) { return Isa::lookup(table, index); }
+    MOEQ_INLINE static U32 lookup_pair(const auto& table, U32 indices) { return Isa::lookup_pair(table, indices); }
 
     MOEQ_INLINE static F32 to_float(auto integers) { return __builtin_convertvector(as<I32>(integers), F32); }
     MOEQ_INLINE static F32 as_float(auto pattern) { return as<F32>(pattern); }
+    MOEQ_INLINE static U32 as_word(I32 value) { return as<U32>(value); }
+    MOEQ_INLINE static I16 low_halves(U32 value) { return Isa::low_halves(value); }
     MOEQ_INLINE static F32 from_f16(I16 halves) { return Isa::from_f16(halves); }
+    MOEQ_INLINE static U32 e4m3_to_bf16(I16 pairs) { return Isa::e4m3_to_bf16(pairs); }
+    /// The low 7 bits as E4M3 with no NaN, times 2^power. The second term is the smaller just for subnormals.
+    MOEQ_INLINE static F32 e4m3_magnitude(auto codes, int power) {
+        const auto normal = as<F32>(((as<U32>(codes) & 0x7F) << 20) + ((120 + power) << 23));
+        const F32 subnormal = Isa::fma(normal, Isa::splat(2.0F), Isa::splat(-as<float>((121 + power) << 23)));
+        return subnormal < normal ? subnormal : normal;
+    }
 };
 
 }  // namespace moeq::cpu

@@ -1,7 +1,7 @@
 #pragma once
 
-// Packing is a transposition and nothing else, so it loses nothing, adds nothing, and is cheap enough to do on the
-// fly when weights are not repacked.
+// Packing only moves bits, so it loses nothing, adds nothing, and is cheap enough to do on the fly when weights are
+// not repacked.
 
 #include "cpu/kernels/chunk.hpp"
 #include "cpu/kernels/lanes.hpp"
@@ -38,20 +38,17 @@ MOEQ_INLINE void pack_fields(const uint8_t* block, int64_t stride, int row, uint
     if constexpr (Begin < F::kBlockBytes) {
         constexpr int kUnit = F::kFields[Index].unit_bytes;
         constexpr int kEnd = Begin + kUnit * F::kFields[Index].count;
-        constexpr int kLastWindow = F::kBlockBytes - kWindowBytes;  // never read past the block
-        static_assert(kEnd <= F::kBlockBytes && kLastWindow >= 0);
-        static_assert(Begin + (kEnd - 1 - Begin) / kWindowBytes * kWindowBytes <= kLastWindow ||
-                          (kLastWindow - Begin) % kUnit == 0,
-                      "a unit would straddle two words of the last window");
-        for (int piece = Begin; piece < kEnd; piece += kWindowBytes) {
-            const int window = smaller(piece, kLastWindow);
+        constexpr int kDealtBits = F::kFields[Index].dealt_bits;
+        static_assert(kEnd <= F::kBlockBytes);
+        for (int window = Begin; window < kEnd; window += kWindowBytes) {
             typename Isa::U32 words[4];
             load_transposed<Isa>(block + window, stride, words);
             MOEQ_UNROLL
             for (int at = 0; at < kWindowBytes; at += kUnit) {
-                if (window + at < piece || window + at >= kEnd) continue;
-                const auto units = words[at / 4] >> (at % 4 * 8);
+                if (window + at >= kEnd) continue;
+                auto units = words[at / 4] >> (at % 4 * 8);
                 uint8_t* to = out + packed_offset(window + at, kUnit, row);
+                if constexpr (kDealtBits != 0) units = format::deal(units, kDealtBits);
                 if constexpr (kUnit == 4) store(to, units);
                 if constexpr (kUnit == 2) store(to, Isa::low_halves(units));
                 if constexpr (kUnit == 1) store(to, Isa::low_bytes(units));
@@ -70,32 +67,32 @@ template <class Isa, class F>
                                    Prefetcher& prefetcher) {
     constexpr int kVectorBytes = sizeof(typename Isa::U32);
     constexpr int kStride = round_up(kChunkBlocks<F> * F::kBlockBytes, kVectorBytes);
-    alignas(64) uint8_t rows[kPanelRows][kStride];
+    alignas(64) uint8_t rows[kPanelRows * kStride + kWindowBytes];  // a block's last window may run past it
     Prefetcher ahead = prefetcher;
 
+    const RowLayout& layout = *source.source;
     const int64_t offset = first * F::kBlockBytes;
-    const uint8_t* from = source.data + offset;
-    const int64_t stride = source.row_bytes;
+    const int64_t bytes = smaller<int64_t>(blocks * F::kBlockBytes, layout.row_bytes - offset);
+    const int64_t stride = layout.row_stride;
     // Whole vectors may run into the next row, but not past the last, and not where zeros are due.
-    const bool whole_blocks = offset + blocks * F::kBlockBytes <= stride;
-    const int64_t readable = source.rows * stride - offset - kStride;
-    for (int r = 0; r < kPanelRows; ++r) {
-        if (r % (kPanelRows / kCopyTicks) == 0) ahead.tick<2>();
-        if (whole_blocks && r * stride <= readable) [[likely]] {
-            MOEQ_UNROLL
-            for (int at = 0; at < kStride; at += kVectorBytes) {
-                store(rows[r] + at, load<typename Isa::U32>(from + r * stride + at));
-            }
-        } else {
-            __builtin_memset(rows[r], 0, kStride);
-            if (r < source.rows)
-                __builtin_memcpy(rows[r], from + r * stride, smaller<int64_t>(kStride, stride - offset));
+    const bool by_vectors = layout.order == Layout::rows && bytes == blocks * F::kBlockBytes;
+    const int64_t readable = (source.rows - 1) * stride + layout.row_bytes - offset - kStride;
+    int row = 0;
+    for (; by_vectors && row < source.rows && row * stride <= readable; ++row) {
+        if (row % (kPanelRows / kCopyTicks) == 0) ahead.tick<2>();
+        MOEQ_UNROLL
+        for (int at = 0; at < kStride; at += kVectorBytes) {
+            store(rows + row * kStride + at, load<typename Isa::U32>(source.data + offset + row * stride + at));
         }
+    }
+    if (row < kPanelRows) {
+        __builtin_memset(rows + row * kStride, 0, (kPanelRows - row) * kStride);
+        layout.copy_rows(source.data, row, source.rows - row, offset, bytes, rows + row * kStride, kStride);
     }
     for (int index = 0; index < blocks; ++index, out += F::kBlockBytes * kPanelRows) {
         ahead.tick<2>();
-        for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
-            pack_fields<Isa, F>(rows[row] + index * F::kBlockBytes, kStride, row, out);
+        for (row = 0; row < kPanelRows; row += Isa::kLanes) {
+            pack_fields<Isa, F>(rows + row * kStride + index * F::kBlockBytes, kStride, row, out);
         }
     }
     prefetcher = ahead;
@@ -105,7 +102,7 @@ template <class Isa, class F>
 void pack_panel(const Panel& source, uint8_t* out) {
     constexpr int kMost = kChunkBlocks<F>;
     const auto blocks = static_cast<int>(ceil_div(source.cols, F::kBlockCols));
-    const int64_t bytes = source.row_bytes * source.rows;
+    const int64_t bytes = source.source_bytes();
     Prefetcher next_panel(source.data + bytes, bytes, pack_ticks<F>(blocks), false);
     for (int first = 0; first < blocks; first += kMost, out += kMost * F::kBlockBytes * kPanelRows) {
         pack_blocks<Isa, F>(source, first, smaller(kMost, blocks - first), out, next_panel);

@@ -9,6 +9,7 @@
 
 #include "cpu/kernels/chunk.hpp"
 #include "cpu/kernels/pack.hpp"
+#include "cpu/kernels/side_scales.hpp"
 
 namespace moeq::cpu {
 
@@ -29,6 +30,13 @@ template <class Isa, class Product, class W, int Tokens>
                 for (int v = 0; v < Product::kVectors; ++v) visit(sums[t][v], out[t].values + row + v * Isa::kLanes);
             }
         };
+        if (Product::kScalesSums && chunk.row_scales != nullptr) {
+            MOEQ_UNROLL
+            for (int i = 0; i < Tokens * Product::kVectors; ++i) {
+                const int v = i % Product::kVectors;
+                sums[i / Product::kVectors][v] *= load<F32>(chunk.row_scales + row + v * Isa::kLanes);
+            }
+        }
         if (chunk.first_col != 0) for_each_sum([](F32& sum, float* at) MOEQ_INLINE_LAMBDA { sum += load<F32>(at); });
         for_each_sum([](F32 sum, float* at) MOEQ_INLINE_LAMBDA { store(at, sum); });
     }
@@ -61,7 +69,7 @@ struct PanelKernel {
         const int64_t tiled = ceil_div(blocks * F::kBlockCols, Expanded::kBlockCols) *
                               Product::template kTicksPerBlock<Expanded> * ceil_div(job.count, kTileTokens);
         const int64_t streamed = blocks * Product::template kTicksPerBlock<Packed> * ceil_div(job.count, kStreamTokens);
-        return kPasses * (job.expand ? tiled : streamed) + (job.panel.packed ? 0 : pack_ticks<F>(blocks));
+        return kPasses * (job.expand ? tiled : streamed) + (job.panel.packed() ? 0 : pack_ticks<F>(blocks));
     }
 
     /// A packed panel is read in order: what to fetch during the chunk that starts at block `first`.
@@ -72,35 +80,70 @@ struct PanelKernel {
         return {from, wanted * kPackedBlockBytes, ticks(job, end - first), job.eager};
     }
 
-    /// Both pointers are restricted, or every store would make the compiler decode the block's scales again.
-    [[gnu::noinline]] static int expand(Chunk chunk, const uint8_t* __restrict data, uint8_t* __restrict out) {
-        chunk.data = data;
-        return Product::template expand<Packed>(chunk, out);
+    /// The pointers are restricted, or every store would make the compiler decode the block's scales again.
+    [[gnu::noinline]] static int expand(int blocks, const uint8_t* __restrict data, const SideGroup* __restrict side,
+                                        uint8_t* __restrict out) {
+        return Product::template expand<Packed>({data, 0, blocks, side, nullptr}, out);
+    }
+
+    MOEQ_INLINE static void add_chunk(const PanelProduct& job, Chunk chunk, Prefetcher& ahead) {
+        if (!job.expand)
+            return add_tiles<Isa, Product, Packed, kStreamTokens>(chunk, job.tokens, job.count, job.out, ahead);
+        alignas(64) uint8_t expanded[kChunkCols / Expanded::kBlockCols * Expanded::kBlockBytes * kPanelRows];
+        chunk.blocks = expand(chunk.blocks, chunk.data, chunk.side, expanded);
+        chunk.data = expanded;
+        add_tiles<Isa, Product, Expanded, kTileTokens>(chunk, job.tokens, job.count, job.out, ahead);
+    }
+
+    /// Integer decoders read their side scales. Those of floats multiply the sums, so a chunk is cut where they change.
+    MOEQ_INLINE static void add_scaled_chunk(const PanelProduct& job, Chunk chunk, Prefetcher& ahead) {
+        constexpr float kFactor = Product::template kSideFactor<F>;
+        using Loader = SideScaleLoader<Isa>;
+        if constexpr (F::kInteger) {
+            SideGroup side[kChunkBlocks * kSideGroups<F>];
+            Loader::template load_groups<F::kZero == format::kHasBias>(
+                job.panel, chunk.first_col, chunk.blocks * kSideGroups<F>, F::kGroupCols, kFactor, side);
+            chunk.side = side;
+            add_chunk(job, chunk, ahead);
+        } else {
+            const int group_cols = job.panel.scales.layout->group_cols;
+            const int piece_cols = smaller(group_cols & -group_cols, kChunkCols);
+            const int piece_blocks = piece_cols / F::kBlockCols;
+            const int pieces = ((chunk.blocks - 1) >> __builtin_ctz(piece_blocks)) + 1;
+            SideGroup side[kChunkCols / kStepCols];
+            Loader::template load_groups<false>(job.panel, chunk.first_col, pieces, piece_cols, kFactor, side);
+            for (int i = 0; i < pieces; ++i) {
+                add_chunk(job,
+                          {chunk.data + i * piece_blocks * kPackedBlockBytes, chunk.first_col + i * piece_cols,
+                           smaller(piece_blocks, chunk.blocks - i * piece_blocks), nullptr, side[i].scales},
+                          ahead);
+            }
+        }
     }
 
     static void multiply(const PanelProduct& job) {
         alignas(64) uint8_t packed[kChunkBlocks * kPackedBlockBytes];
-        alignas(64) uint8_t expanded[kChunkCols / Expanded::kBlockCols * Expanded::kBlockBytes * kPanelRows];
         const Panel& panel = job.panel;
         const auto blocks = static_cast<int>(ceil_div(panel.cols, F::kBlockCols));
         // A source panel is read across its rows, so all of it must have arrived before its first chunk.
         Prefetcher ahead;
-        if (!panel.packed) ahead = {job.next.data, job.next.row_bytes * job.next.rows, ticks(job, blocks), job.eager};
+        if (!panel.packed()) ahead = {job.next.data, job.next.source_bytes(), ticks(job, blocks), job.eager};
+        if (F::kSideFactor != 0 && job.next.scales.data != nullptr) {
+            for (int at = 0; at < kScalePrefetchBytes; at += 64) __builtin_prefetch(job.next.scales.data + at);
+        }
         for (int first = 0; first < blocks; first += kChunkBlocks) {
-            const int count = smaller(kChunkBlocks, blocks - first);
-            Chunk chunk{packed, int64_t{first} * F::kBlockCols, count, panel.scales, panel.scale_shift};
-            if (panel.packed) {
+            Chunk chunk{packed, int64_t{first} * F::kBlockCols, smaller(kChunkBlocks, blocks - first), nullptr,
+                        nullptr};
+            if (panel.packed()) {
                 ahead = next_chunk(job, first, blocks);
                 chunk.data = panel.data + int64_t{first} * kPackedBlockBytes;
             } else {
-                job.pack(panel, first, count, packed, ahead);
+                job.pack(panel, first, chunk.blocks, packed, ahead);
             }
-            if (job.expand) {
-                chunk.blocks = expand(chunk, chunk.data, expanded);
-                chunk.data = expanded;
-                add_tiles<Isa, Product, Expanded, kTileTokens>(chunk, job.tokens, job.count, job.out, ahead);
+            if constexpr (F::kSideFactor != 0) {
+                add_scaled_chunk(job, chunk, ahead);
             } else {
-                add_tiles<Isa, Product, Packed, kStreamTokens>(chunk, job.tokens, job.count, job.out, ahead);
+                add_chunk(job, chunk, ahead);
             }
         }
     }

@@ -14,6 +14,9 @@
 
 namespace moeq::cpu {
 
+template <class F>
+using KernelsOf = typename format::KernelsOf<F>::Type;
+
 template <class Isa, Arithmetic A, class F>
 constexpr ProductKernel product_kernel() {
     using Product = std::conditional_t<A == kInt8, Int8Product<Isa>, FloatProduct<Isa, A>>;
@@ -34,7 +37,7 @@ struct Tables<Isa, format::List<F...>> {
     using Rows = TokenRows<Isa>;
 
     template <Arithmetic A>
-    static constexpr ProductKernel kProducts[] = {product_kernel<Isa, A, F>()...};
+    static constexpr ProductKernel kProducts[] = {product_kernel<Isa, A, KernelsOf<F>>()...};
 
     template <Arithmetic A>
     static constexpr ArithmeticKernels arithmetic() {
@@ -43,7 +46,7 @@ struct Tables<Isa, format::List<F...>> {
 
     /// A template, so that it is only instantiated where it is used.
     template <class Own = Isa>
-    static constexpr PackKernel kPackers[] = {{pack_blocks<Own, F>, pack_panel<Own, F>}...};
+    static constexpr PackKernel kPackers[] = {{pack_blocks<Own, KernelsOf<F>>, pack_panel<Own, KernelsOf<F>>}...};
 
     static constexpr CommonKernels common() {
         return {kPackers<>, Rows::combine, Rows::store_row, Ceilings<Isa>::read};

@@ -1,0 +1,274 @@
+#pragma once
+
+// IQ1, IQ2 and IQ3: blocks of 256 columns, in which an index names 8 or 4 levels at once.
+//
+// `look_up` turns a step's indices into `b.entries`: a word for each 8 columns, whose byte j has column j in its low
+// nibble and column j + 4 in its high one. A nibble is the level's number, with the sign in bit 3.
+
+#include <bit>
+
+#include "formats/block.hpp"
+#include "formats/codebooks.hpp"
+
+namespace moeq::format {
+
+/// By an entry's nibble: the format's kZero + the value. Two-bit levels leave bit 2 to chance.
+inline constexpr uint8_t kIq1Codes[16] = {2, 10, 18, 0, 2, 10, 18, 0, 0, 8, 16, 0, 0, 8, 16, 0};
+inline constexpr uint8_t kIq2Codes[16] = {72, 89, 107, 0, 72, 89, 107, 0, 56, 39, 21, 0, 56, 39, 21, 0};
+inline constexpr uint8_t kIq3XxsCodes[16] = {68, 76, 84, 92, 100, 108, 116, 126, 60, 52, 44, 36, 28, 20, 12, 2};
+inline constexpr uint8_t kIq3SCodes[16] = {17, 19, 21, 23, 25, 27, 29, 31, 15, 13, 11, 9, 7, 5, 3, 1};
+
+template <const uint8_t (&Codes)[16], int MaxCode, int Zero>
+struct CodebookQuant : IntegerFormat {
+    static constexpr int kBlockCols = 256, kMaxCode = MaxCode, kZero = Zero;
+    static constexpr bool kCodebook = true;
+
+    /// A column of a codebook's entry, whose levels have `bits` bits.
+    static float value(uint16_t entry, int bits, int col, int negative) {
+        const int in_entry = col % (16 / bits);
+        const int level = (entry >> (in_entry % 2 * 8 + in_entry / 2 * bits)) & ((1 << bits) - 1);
+        return static_cast<float>(Codes[level + 8 * negative] - kZero);
+    }
+    /// The eighth sign makes the count of negatives even.
+    static int sign_of_seven(uint32_t signs, int col) {
+        return (col % 8 == 7 ? std::popcount(signs & 127) : static_cast<int>(signs >> (col % 8))) & 1;
+    }
+    static float odd(uint32_t half_of_it) { return static_cast<float>(2 * half_of_it + 1); }
+
+    MOEQ_INLINE static auto codes(const auto& b, int /*step*/, int quad) {
+        return b.map(Codes, (b.entries[quad / 2] >> (quad % 2 * 4)) & 0x0F0F0F0F);
+    }
+
+    MOEQ_INLINE static auto select(uint32_t mask, auto where_set, auto where_clear) {
+        return ((where_set ^ where_clear) & mask) ^ where_clear;
+    }
+    /// Looks up the even or the odd two of four indices. Their low bytes are in `low`, and what they have above
+    /// those is in `high`, `spacing` bits apart.
+    MOEQ_INLINE static auto look_up_two(const auto& b, const auto& codebook, int parity, auto low, auto high,
+                                        int spacing) {
+        const auto tops = select(0xFFFF, high, high << (16 - 2 * spacing)) << (8 - spacing * parity);
+        const auto bottoms = low >> (8 * parity);
+        return b.lookup_pair(codebook, spacing == 0 ? bottoms : select(0x00FF00FF, bottoms, tops));
+    }
+    /// Two codebook entries of 8 columns, as `b.entries`.
+    MOEQ_INLINE static void spread_two(auto pair, auto& first, auto& second) {
+        first = select(0xFFFF, pair, pair << 14);
+        second = select(0xFFFF, pair >> 16, pair >> 2);
+    }
+    /// A step of four indices.
+    MOEQ_INLINE static void look_up_eights(auto& b, const auto& codebook, auto low, auto high, int spacing) {
+        spread_two(look_up_two(b, codebook, 0, low, high, spacing), b.entries[0], b.entries[2]);
+        spread_two(look_up_two(b, codebook, 1, low, high, spacing), b.entries[1], b.entries[3]);
+    }
+    /// A step of eight indices, whose low bytes start at `offset`.
+    MOEQ_INLINE static void look_up_fours(auto& b, const auto& codebook, int offset, auto high, int spacing) {
+        MOEQ_UNROLL
+        for (int half = 0; half < 2; ++half) {
+            const auto even = look_up_two(b, codebook, 0, b.word(offset + 4 * half), high >> (4 * half), spacing);
+            const auto odd = look_up_two(b, codebook, 1, b.word(offset + 4 * half), high >> (4 * half), spacing);
+            const auto front = select(0x0F0F0F0F, even, odd << 4);  // columns 0 and 1 of all four
+            const auto back = select(0x0F0F0F0F, even >> 4, odd);
+            b.entries[2 * half] = select(0xFFFF, front, back << 16);
+            b.entries[2 * half + 1] = select(0xFFFF, front >> 16, back);
+        }
+    }
+
+    MOEQ_INLINE static void set_signs(auto& b, int entry, auto signs) {
+        b.entries[entry] = select(0x88888888, signs, b.entries[entry]);
+    }
+    MOEQ_INLINE static void set_seven_signs(auto& b, int entry, auto signs) {
+        set_signs(b, entry, b.lookup(kLowSignNibbles, signs) ^ b.lookup(kHighSignNibbles, signs >> 4));
+    }
+    /// From a word of 4 x 7 bits.
+    MOEQ_INLINE static void set_packed_signs(auto& b, int offset) {
+        MOEQ_UNROLL
+        for (int entry = 0; entry < 4; ++entry) set_seven_signs(b, entry, b.word(offset) >> (7 * entry));
+    }
+    /// From a dealt word of 32 bits.
+    MOEQ_INLINE static void set_dealt_signs(auto& b, int offset) {
+        MOEQ_UNROLL
+        for (int entry = 0; entry < 4; ++entry) set_signs(b, entry, b.word(offset) << (3 - entry));
+    }
+    /// d * factor * (2 s + 1)
+    MOEQ_INLINE static auto odd_scale(const auto& b, float factor, auto s) {
+        return b.f16(0) * factor * b.to_float(s + s + 1);
+    }
+};
+
+using Iq2Quant = CodebookQuant<kIq2Codes, 107, 64>;
+
+/// d | for each 32 columns: 4 indices, then a word of 4 x 7 sign bits and a 4-bit scale s
+///
+/// In all IQ2 formats, weight = d * (2 s + 1) / 8 * one of 8, 25 and 43, with its sign.
+struct IQ2_XXS : Iq2Quant {
+    static constexpr const char* kName = "iq2_xxs";
+    static constexpr int kGgufType = 16, kBlockBytes = 66;
+    static constexpr Field kFields[] = {{2, 1}, {4, 16}};
+
+    static float reference(const uint8_t* block, int col) {
+        const uint8_t* group = block + 2 + col / 32 * 8;
+        const auto word = load<uint32_t>(group + 4);
+        const int entry = col % 32 / 8;
+        return load_f16(block) * odd(word >> 28) / 8 *
+               value(kIq2XxsCodebook[group[entry]], 2, col, sign_of_seven(word >> (7 * entry), col));
+    }
+
+    MOEQ_INLINE static void look_up(auto& b, int step) {
+        look_up_eights(b, kIq2XxsCodebook, b.word(2 + 8 * step), b.word(2), 0);
+        set_packed_signs(b, 6 + 8 * step);
+    }
+    MOEQ_INLINE static auto scale(const auto& b, int step, int /*group*/) {
+        return odd_scale(b, 0.125F, b.word(6 + 8 * step) >> 28);
+    }
+};
+
+/// d | for each 8 columns: a 9-bit index under 7 sign bits | a 4-bit scale for each 16 columns
+struct IQ2_XS : Iq2Quant {
+    static constexpr const char* kName = "iq2_xs";
+    static constexpr int kGgufType = 17, kBlockBytes = 74, kGroupCols = 16;
+    static constexpr Field kFields[] = {{2, 1}, {4, 18}};
+
+    static float reference(const uint8_t* block, int col) {
+        const auto entry = load<uint16_t>(block + 2 + col / 8 * 2);
+        return load_f16(block) * odd(bit_field(block + 66, col / 16, 4)) / 8 *
+               value(kIq2XsCodebook[entry & 511], 2, col, sign_of_seven(entry >> 9, col));
+    }
+
+    MOEQ_INLINE static void look_up(auto& b, int step) {
+        MOEQ_UNROLL
+        for (int entry = 0; entry < 4; entry += 2) {
+            const auto two = b.word(2 + 8 * step + 2 * entry);
+            spread_two(b.lookup_pair(kIq2XsCodebook, two), b.entries[entry], b.entries[entry + 1]);
+            set_seven_signs(b, entry, two >> 9);
+            set_seven_signs(b, entry + 1, two >> 25);
+        }
+    }
+    MOEQ_INLINE static auto scale(const auto& b, int step, int group) {
+        return odd_scale(b, 0.125F, b.bit_field(66, 2 * step + group, 4));
+    }
+};
+
+/// d | the low bytes of 32 indices | 256 sign bits | the indices' top bit pairs | a 4-bit scale for each 16 columns
+struct IQ2_S : Iq2Quant {
+    static constexpr const char* kName = "iq2_s";
+    static constexpr int kGgufType = 22, kBlockBytes = 82, kGroupCols = 16;
+    static constexpr Field kFields[] = {{2, 1}, {4, 8}, {4, 8, 1}, {1, 8}, {4, 2}};
+
+    static float reference(const uint8_t* block, int col) {
+        const int index = block[2 + col / 8] + 256 * bit_field(block + 66, col / 8, 2);
+        return load_f16(block) * odd(bit_field(block + 74, col / 16, 4)) / 8 *
+               value(kIq2SCodebook[index], 2, col, bit_field(block + 34, col, 1));
+    }
+
+    MOEQ_INLINE static void look_up(auto& b, int step) {
+        look_up_eights(b, kIq2SCodebook, b.word(2 + 4 * step), b.as_word(b.i8(66 + step)), 2);
+        set_dealt_signs(b, 34 + 4 * step);
+    }
+    MOEQ_INLINE static auto scale(const auto& b, int step, int group) {
+        return odd_scale(b, 0.125F, b.bit_field(74, 2 * step + group, 4));
+    }
+};
+
+/// d | 64 indices | for each 32 columns: a word of 4 x 7 sign bits and a 4-bit scale s
+///
+/// weight = d * (2 s + 1) / 4 * one of 4, 12, ..., 52 and 62, with its sign
+struct IQ3_XXS : CodebookQuant<kIq3XxsCodes, 126, 64> {
+    static constexpr const char* kName = "iq3_xxs";
+    static constexpr int kGgufType = 18, kBlockBytes = 98;
+    static constexpr Field kFields[] = {{2, 1}, {4, 24}};
+
+    static float reference(const uint8_t* block, int col) {
+        const auto word = load<uint32_t>(block + 66 + col / 32 * 4);
+        return load_f16(block) * odd(word >> 28) / 4 *
+               value(kIq3XxsCodebook[block[2 + col / 4]], 4, col, sign_of_seven(word >> (col % 32 / 8 * 7), col));
+    }
+
+    MOEQ_INLINE static void look_up(auto& b, int step) {
+        look_up_fours(b, kIq3XxsCodebook, 2 + 8 * step, b.word(2), 0);
+        set_packed_signs(b, 66 + 4 * step);
+    }
+    MOEQ_INLINE static auto scale(const auto& b, int step, int /*group*/) {
+        return odd_scale(b, 0.25F, b.word(66 + 4 * step) >> 28);
+    }
+};
+
+/// d | the low bytes of 64 indices | their ninth bits | 256 sign bits | a 4-bit scale s for each 32 columns
+///
+/// weight = d * (2 s + 1) * an odd number up to 15, with its sign
+struct IQ3_S : CodebookQuant<kIq3SCodes, 31, 16> {
+    static constexpr const char* kName = "iq3_s";
+    static constexpr int kGgufType = 21, kBlockBytes = 110;
+    static constexpr Field kFields[] = {{2, 1}, {4, 16}, {1, 8}, {4, 8, 1}, {4, 1}};
+
+    static float reference(const uint8_t* block, int col) {
+        const int index = block[2 + col / 4] + 256 * bit_field(block + 66, col / 4, 1);
+        return load_f16(block) * odd(bit_field(block + 106, col / 32, 4)) *
+               value(kIq3SCodebook[index], 4, col, bit_field(block + 74, col, 1));
+    }
+
+    MOEQ_INLINE static void look_up(auto& b, int step) {
+        look_up_fours(b, kIq3SCodebook, 2 + 8 * step, b.as_word(b.i8(66 + step)), 1);
+        set_dealt_signs(b, 74 + 4 * step);
+    }
+    MOEQ_INLINE static auto scale(const auto& b, int step, int /*group*/) {
+        return odd_scale(b, 1, b.bit_field(106, step, 4));
+    }
+};
+
+/// weight = d * (2 s + 1) / 8 * (one of -8, 0 and 8, plus or minus 1). The sign is that of the 1.
+using Iq1Quant = CodebookQuant<kIq1Codes, 18, 9>;
+
+/// d | the low bytes of 32 indices | for each 32 columns, 16 bits: the indices' 4 x 3 top bits, a 3-bit s, a sign
+struct IQ1_S : Iq1Quant {
+    static constexpr const char* kName = "iq1_s";
+    static constexpr int kGgufType = 19, kBlockBytes = 50;
+    static constexpr Field kFields[] = {{2, 1}, {4, 8}, {2, 8}};
+
+    static float reference(const uint8_t* block, int col) {
+        const auto high = load<uint16_t>(block + 34 + col / 32 * 2);
+        const int index = block[2 + col / 8] + 256 * ((high >> (col % 32 / 8 * 3)) & 7);
+        return load_f16(block) * odd((high >> 12) & 7) / 8 * value(kIq1Codebook[index], 2, col, high >> 15);
+    }
+
+    MOEQ_INLINE static void look_up(auto& b, int step) {
+        const auto high = b.i16(34 + 2 * step);
+        look_up_eights(b, kIq1Codebook, b.word(2 + 4 * step), b.as_word(high), 3);
+        MOEQ_UNROLL
+        for (int entry = 0; entry < 4; ++entry) set_signs(b, entry, b.as_word(high >> 15));
+    }
+    MOEQ_INLINE static auto scale(const auto& b, int step, int /*group*/) {
+        return odd_scale(b, 0.125F, (b.i16(34 + 2 * step) >> 12) & 7);
+    }
+};
+
+/// The low bytes of 32 indices | for each, a nibble: its 3 top bits and a sign | 4 x 16 bits: 4 x 3-bit s, one for
+/// each 16 columns, under a nibble of d
+struct IQ1_M : Iq1Quant {
+    static constexpr const char* kName = "iq1_m";
+    static constexpr int kGgufType = 29, kBlockBytes = 56, kGroupCols = 16;
+    static constexpr Field kFields[] = {{4, 8}, {2, 8}, {4, 2}};
+
+    MOEQ_INLINE static auto d_bits(auto first, auto second) {
+        return ((first >> 12) & 0xF) | ((first >> 24) & 0xF0) | ((second >> 4) & 0xF00) | ((second >> 16) & 0xF000);
+    }
+
+    static float reference(const uint8_t* block, int col) {
+        const float d = f16_to_f32(d_bits(load<uint32_t>(block + 48), load<uint32_t>(block + 52)));
+        const int s = (load<uint16_t>(block + 48 + col / 64 * 2) >> (col / 16 % 4 * 3)) & 7;
+        const int high = bit_field(block + 32, col / 8, 4);
+        return d * odd(s) / 8 * value(kIq1Codebook[block[col / 8] + 256 * (high & 7)], 2, col, high >> 3);
+    }
+
+    MOEQ_INLINE static void look_up(auto& b, int step) {
+        const auto high = b.i16(32 + 2 * step);
+        look_up_eights(b, kIq1Codebook, b.word(4 * step), b.as_word(high), 4);
+        MOEQ_UNROLL
+        for (int entry = 0; entry < 4; ++entry) set_signs(b, entry, b.as_word((high << (28 - 4 * entry)) >> 31));
+    }
+    MOEQ_INLINE static auto scale(const auto& b, int step, int group) {
+        const auto s = b.shift_right(b.word(48 + step / 4 * 4), step / 2 % 2 * 16 + step % 2 * 6 + 3 * group) & 7;
+        return b.from_f16(b.low_halves(d_bits(b.word(48), b.word(52)))) * 0.125F * b.to_float(s + s + 1);
+    }
+};
+
+}  // namespace moeq::format

@@ -1,0 +1,52 @@
+#pragma once
+
+// `Weights::scales`, with the defaults filled in.
+
+#include "formats/registry.hpp"
+#include "moeq/weights.hpp"
+#include "support/arithmetic.hpp"
+
+namespace moeq {
+
+inline BlockShape scale_block(const Weights& weights) {
+    const format::SideScales& usual = weights.format.info().side_scales;
+    const auto [rows, cols] = weights.block;
+    return {rows != 0 ? rows : usual.rows,
+            cols != 0 ? cols : (usual.cols == format::kWholeRow ? weights.shape.cols : usual.cols)};
+}
+
+inline Shape scale_shape(const Weights& weights) {
+    const BlockShape block = scale_block(weights);
+    return {weights.shape.experts, ceil_div(weights.shape.rows, block.rows), ceil_div(weights.shape.cols, block.cols)};
+}
+
+/// Finds the scales of weights that have them.
+struct ScaleGrid {
+    const Scales& scales;
+    BlockShape block;
+    Shape shape;
+    int64_t col_stride = scales.col_stride != 0 ? scales.col_stride : size_of(scales.type);
+    int64_t row_stride = scales.row_stride != 0 ? scales.row_stride : shape.cols * col_stride;
+    /// From an expert's first scale to the end of its last.
+    int64_t extent = (shape.rows - 1) * row_stride + (shape.cols - 1) * col_stride + size_of(scales.type);
+    int64_t expert_stride = scales.expert_stride != 0 ? scales.expert_stride : extent;
+
+    explicit ScaleGrid(const Weights& weights)
+        : scales(weights.scales), block(scale_block(weights)), shape(scale_shape(weights)) {}
+
+    std::span<const std::byte> expert(int64_t index) const {
+        return scales.expert_data.empty() ? scales.data.subspan(index * expert_stride, extent)
+                                          : scales.expert_data[index];
+    }
+    const uint8_t* at(int64_t expert_index, int64_t row, int64_t col) const {
+        return reinterpret_cast<const uint8_t*>(expert(expert_index).data()) + row * row_stride + col * col_stride;
+    }
+};
+
+/// Null if the groups are runs of columns.
+inline const int32_t* group_index_of(const Weights& weights, int64_t expert) {
+    if (weights.group_index.empty()) return nullptr;
+    return weights.group_index.data() + expert * weights.shape.cols % std::ssize(weights.group_index);
+}
+
+}  // namespace moeq

@@ -1,0 +1,33 @@
+#pragma once
+
+// The activation quantizers, a row at a time. moeq/quantize.hpp gives the layouts.
+
+#include <cstdint>
+
+#include "moeq/options.hpp"
+#include "moeq/weights.hpp"
+
+namespace moeq {
+
+struct ActivationFormat {
+    int code_bits;
+    int block_cols;  ///< 0 if there are no block scales.
+    ScaleType scale_type;
+    bool row_scale;
+};
+
+/// Of any precision but automatic and f32.
+ActivationFormat activation_format(Precision precision);
+
+/// Each may be null. Codes of 4 bits must start as zeros.
+struct QuantizedRow {
+    uint8_t* codes = nullptr;
+    uint8_t* scales = nullptr;
+    float* sums = nullptr;
+    float* row_scale = nullptr;
+};
+
+/// Replaces the values by what their codes stand for.
+void round_activations(Precision precision, float* values, int64_t cols, const QuantizedRow& out = {});
+
+}  // namespace moeq
