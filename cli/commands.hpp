@@ -43,6 +43,7 @@ struct RunArguments {
     int layer = 0;
     std::string input;
     std::string output;
+    std::vector<int> token_ids;
     OperatorFlags flags;
 };
 

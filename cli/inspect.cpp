@@ -19,7 +19,7 @@ Report inspect(const std::string& file) {
     const Checkpoint model(file);
     Json layers = Json::array();
     std::vector<std::vector<std::string>> table = {
-        {"layer", "experts", "top-k", "hidden", "intermediate", "gate", "up", "down", "packed"}};
+        {"layer", "experts", "top-k", "hidden", "intermediate", "gate", "up", "down", "shared", "packed"}};
     std::string refusals;
     int64_t total = 0;
     for (const int number : model.moe_layers()) {
@@ -42,10 +42,14 @@ Report inspect(const std::string& file) {
                           {"gate", layer.gate ? describe(*layer.gate) : Json()},
                           {"up", describe(layer.up)},
                           {"down", describe(layer.down)},
+                          {"shared_intermediate", layer.shared ? layer.shared->up.shape.rows : 0},
+                          {"routes_by_token_id", layer.token_experts.rows != 0},
                           {"packed_bytes", layer.packed_bytes()}});
         table.push_back({concat(number), concat(experts), concat(layer.routing.top_k), concat(hidden),
                          concat(intermediate), layer.gate ? layer.gate->format.name() : "-", layer.up.format.name(),
-                         layer.down.format.name(), format_bytes(layer.packed_bytes())});
+                         layer.down.format.name(),
+                         layer.shared ? concat(layer.shared->up.shape.rows, " ", layer.shared->up.format.name()) : "-",
+                         format_bytes(layer.packed_bytes())});
     }
 
     const std::optional<int64_t> available = available_memory();

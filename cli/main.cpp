@@ -49,6 +49,7 @@ void add_run(CLI::App& command, RunArguments& arguments) {
     add_number(command, "--layer", arguments.layer, "The layer's number")->required();
     command.add_option("--input", arguments.input, "A .npy array of floats, [..., hidden]")->required();
     command.add_option("--output", arguments.output, "The .npy file to write, shaped like the input")->required();
+    as_list(add_number(command, "--token-ids", arguments.token_ids, "One for each token, if the layer routes by them"));
     add_operator_flags(command, arguments.flags);
 }
 

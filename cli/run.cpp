@@ -11,7 +11,8 @@ namespace moeq::cli {
 Report run(const RunArguments& arguments) {
     const Options options = arguments.flags.options();
     const Checkpoint model(arguments.file);
-    const int64_t hidden = model.weights(arguments.layer).up.shape.cols;
+    const LayerWeights weights = model.weights(arguments.layer);
+    const int64_t hidden = weights.up.shape.cols;
     for (const auto& file : model.files()) {
         std::error_code missing;
         require(!std::filesystem::equivalent(file, arguments.output, missing), "--output is the model's own file");
@@ -23,6 +24,11 @@ Report run(const RunArguments& arguments) {
     require(rows.cols == hidden, printable(arguments.input), " has ", rows.cols, " values in its last dimension, and ",
             "the model's hidden size is ", hidden);
 
+    std::vector<int> ids = arguments.token_ids;
+    if (ids.empty() && weights.token_experts.rows == 0) ids.resize(rows.rows);
+    require(std::ssize(ids) == rows.rows, "--token-ids has ", ids.size(), " numbers, and must have one for each of ",
+            rows.rows, " tokens");
+
     const Progress progress;
     progress.show("packing the layer");
     const Layer layer = model.layer(arguments.layer, options);
@@ -31,7 +37,7 @@ Report run(const RunArguments& arguments) {
     for (int64_t first = 0; first < rows.rows; first += kTokensPerUpdate) {
         progress.show("running", first, rows.rows);
         const Matrix part = rows.slice(first, std::min(kTokensPerUpdate, rows.rows - first));
-        layer(part, part);
+        layer(part, {&ids[first], part.rows, 1}, part);
     }
     const std::chrono::duration<double, std::milli> spent = Clock::now() - start;
     write_npy(arguments.output, tokens);

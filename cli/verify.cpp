@@ -75,6 +75,7 @@ class Checker {
     Checker(const LayerWeights& weights, int64_t tokens) : weights_(weights), tokens_(tokens) {
         Rng rng(2);
         x_ = validation::gaussian(tokens * hidden(), rng);
+        token_ids_ = validation::random_token_ids(tokens, weights.token_experts.rows, rng);
     }
 
     /// The larger of the errors with all tokens in one call and with one token to a call, which uses other kernels.
@@ -83,16 +84,18 @@ class Checker {
         const int64_t top_k = weights_.routing.top_k;
         std::vector<int32_t> ids(tokens_ * top_k);
         std::vector<float> routed(ids.size());
-        layer.route(x, {ids.data(), tokens_, top_k}, {routed.data(), tokens_, top_k});
+        const ConstMatrix token_ids(token_ids_.data(), tokens_, 1);
+        layer.route(x, token_ids, {ids.data(), tokens_, top_k}, {routed.data(), tokens_, top_k});
         if (ids != ids_) {
             ids_ = ids;
-            want_ = validation::reference_experts(weights_, x_, ids, validation::reference_routing(weights_, x_, ids));
+            want_ = validation::reference_layer(weights_, x_, ids, token_ids_);
         }
         double worst = 0;
         for (const int64_t batch : {tokens_, int64_t{1}}) {
             std::vector<float> got(x_.size(), std::nanf(""));
             const Matrix y(got.data(), tokens_, hidden());
-            for (int64_t t = 0; t < tokens_; t += batch) layer(x.slice(t, batch), y.slice(t, batch));
+            for (int64_t t = 0; t < tokens_; t += batch)
+                layer(x.slice(t, batch), token_ids.slice(t, batch), y.slice(t, batch));
             const double error = validation::relative_l2(got, want_);
             if (std::isnan(error) || error > worst) worst = error;
         }
@@ -105,6 +108,7 @@ class Checker {
     const LayerWeights& weights_;
     int64_t tokens_;
     std::vector<float> x_;
+    std::vector<int32_t> token_ids_;
     std::vector<int32_t> ids_;
     std::vector<double> want_;
 };

@@ -27,6 +27,12 @@ struct SlotCost {
         bytes += weights.packed_bytes() / weights.shape.experts;
         operations += 2 * weights.shape.rows * weights.shape.cols;
     }
+    /// Of a LayerWeights or a SharedExpert.
+    void add_matrices(const auto& expert) {
+        if (expert.gate) add(*expert.gate);
+        add(expert.up);
+        add(expert.down);
+    }
     Call call(std::span<const int32_t> ids, std::function<void(const CallOptions&)> run) const {
         return {std::move(run), bytes * std::ssize(std::set(ids.begin(), ids.end())), operations * std::ssize(ids)};
     }
@@ -123,32 +129,43 @@ class ModelLayers : public Workload {
             progress.show(concat("loading layer ", number), layers_.size(), numbers.size());
             const LayerWeights weights = model.weights(number);
             held += weights.packed_bytes();
-            SlotCost cost;
-            if (weights.gate) cost.add(*weights.gate);
-            cost.add(weights.up);
-            cost.add(weights.down);
             const auto build = [&] { return model.layer(number, options); };
-            layers_.emplace_back(timed_build(*this, weights.packed_bytes(), options, build), cost);
+            Timed& timed =
+                layers_.emplace_back(Timed{timed_build(*this, weights.packed_bytes(), options, build), {}, {}});
+            timed.routed.add_matrices(weights);
+            if (weights.shared) timed.shared.add_matrices(*weights.shared);
         }
         timed_layers = std::ssize(layers_);
         may_be_cached = held < kPastTheCache / 4;
         description =
             fmt::format("{}: {} of its {} MoE layers in turn", model.architecture(), timed_layers, model_layers);
-        kernels = layers_[0].first.explain(1);
-        inputs = outputs = layers_[0].first.experts().hidden_size();
+        kernels = layers_[0].layer.explain(1);
+        inputs = outputs = layers_[0].layer.experts().hidden_size();
     }
 
     Call next(ConstMatrix x, Matrix y) override {
-        const Layer& layer = layers_[turn_ % layers_.size()].first;
+        const Timed& timed = layers_[turn_++ % layers_.size()];
+        const Layer& layer = timed.layer;
+        token_ids_ = validation::random_token_ids(x.rows, layer.vocabulary(), rng_);
+        const ConstMatrix token_ids(token_ids_.data(), x.rows, 1);
         const int64_t top_k = layer.router().config().top_k;
         std::vector<int32_t> ids(x.rows * top_k);
         std::vector<float> weights(ids.size());
-        layer.route(x, {ids.data(), x.rows, top_k}, {weights.data(), x.rows, top_k});
-        const SlotCost& cost = layers_[turn_++ % layers_.size()].second;
-        return cost.call(ids, [&layer, x, y](const CallOptions& call) { layer(x, y, call); });
+        layer.route(x, token_ids, {ids.data(), x.rows, top_k}, {weights.data(), x.rows, top_k});
+        Call call =
+            timed.routed.call(ids, [=, &layer](const CallOptions& options) { layer(x, token_ids, y, options); });
+        call.weight_bytes += timed.shared.bytes;
+        call.operations += timed.shared.operations * x.rows;
+        return call;
     }
 
   private:
+    struct Timed {
+        Layer layer;
+        SlotCost routed;
+        SlotCost shared;
+    };
+
     /// Evenly spaced layers, since the first and the last are often in better formats.
     static std::vector<int> sample(const Checkpoint& model) {
         const std::vector<int>& all = model.moe_layers();
@@ -158,7 +175,9 @@ class ModelLayers : public Workload {
         return numbers;
     }
 
-    std::vector<std::pair<Layer, SlotCost>> layers_;
+    std::vector<Timed> layers_;
+    validation::Rng rng_{1};
+    std::vector<int32_t> token_ids_;
     size_t turn_ = 0;
 };
 

@@ -27,7 +27,12 @@ add_library(moeq_objects OBJECT
     checkpoint/gguf_file.cpp
     checkpoint/gguf_layers.cpp
     checkpoint/gguf_model.cpp
+    checkpoint/hf_config.cpp
+    checkpoint/hf_layers.cpp
+    checkpoint/hf_matrices.cpp
     checkpoint/mapped_file.cpp
+    checkpoint/safetensors.cpp
+    checkpoint/source.cpp
     cpu/bank.cpp
     cpu/device.cpp
     cpu/dispatch.cpp
@@ -56,7 +61,7 @@ add_library(moeq_objects OBJECT
 # Or the compiler will not vectorize a clamp.
 set_source_files_properties(quantize/fit.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 target_compile_definitions(moeq_objects PRIVATE MOEQ_VERSION="${PROJECT_VERSION}")
-target_link_libraries(moeq_objects PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(moeq_objects PRIVATE OpenMP::OpenMP_CXX nlohmann_json::nlohmann_json)
 
 foreach(target moeq_paths moeq_objects)
     target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include .)

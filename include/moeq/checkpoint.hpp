@@ -15,9 +15,10 @@ namespace moeq {
 /// What it returns keeps the mapping alive.
 class MOEQ_API Checkpoint {
   public:
-    /// A GGUF file, or any shard of one.
+    /// A GGUF file, any shard of one, or a Hugging Face folder.
     explicit Checkpoint(const std::filesystem::path& path);
 
+    /// GGUF's general.architecture, or the model_type of config.json.
     const std::string& architecture() const;
     const std::vector<std::filesystem::path>& files() const;
     /// The numbers of the blocks that have experts, ascending.

@@ -44,6 +44,11 @@ class MOEQ_API Experts {
     std::string explain(int64_t tokens) const;
 
   private:
+    friend class Layer;
+    /// y = base + the experts' sum. `base` is [tokens, hidden], or null.
+    void add_to(const float* base, ConstMatrix x, ConstMatrix ids, ConstMatrix weights, Matrix y,
+                const CallOptions& call) const;
+
     struct State;
     std::shared_ptr<const State> state_;
 };

@@ -14,6 +14,16 @@
 
 namespace moeq {
 
+/// An expert that every token goes through: matrices with one expert each.
+struct SharedExpert {
+    std::optional<Weights> gate = {};
+    Weights up = {};
+    Weights down = {};
+    Activation activation = {};
+    /// Optional, [1, 1, hidden]: the sigmoid of its product with a token scales that token's output.
+    std::optional<Weights> output_gate = {};
+};
+
 /// A whole MoE block, before packing.
 struct MOEQ_API LayerWeights {
     /// [1, experts, hidden]: gives the logits, always in f32.
@@ -23,12 +33,21 @@ struct MOEQ_API LayerWeights {
     Weights up = {};
     Weights down = {};
     ExpertsConfig experts = {};
+    /// Optional, [experts]: added to the logits.
+    std::span<const float> router_bias = {};
+    /// Optional, [vocabulary, top_k]: each token id's experts. The router then only weighs them.
+    ConstMatrix token_experts = {};
+    std::optional<SharedExpert> shared = {};
+    /// Optional: whatever keeps the biases and `token_experts` alive. A Layer copies them.
+    std::shared_ptr<const void> owner = {};
 
+    /// Throws unless the fields agree with each other.
+    void validate() const;
     /// The memory that a Layer of these holds, if it repacks.
     int64_t packed_bytes() const;
 };
 
-/// A whole MoE block: the router and its experts.
+/// A whole MoE block: the router, the routed experts and the shared one.
 ///
 /// Copies share the weights, and any number of threads may call at once.
 class MOEQ_API Layer {
@@ -37,7 +56,7 @@ class MOEQ_API Layer {
 
     /// x and y: [tokens, hidden]; they may be the same rows.
     void operator()(ConstMatrix x, Matrix y, const CallOptions& call = {}) const;
-    /// token_ids: [tokens, 1]. Only layers that route by token id read them.
+    /// token_ids: [tokens, 1]. Layers that route by token id need them, and others ignore them.
     void operator()(ConstMatrix x, ConstMatrix token_ids, Matrix y, const CallOptions& call = {}) const;
     /// The routing alone. ids and weights: [tokens, top_k].
     void route(ConstMatrix x, Matrix ids, Matrix weights, const CallOptions& call = {}) const;
@@ -45,6 +64,8 @@ class MOEQ_API Layer {
 
     const Router& router() const;
     const Experts& experts() const;
+    /// The number of token ids if the layer routes by them, and otherwise 0.
+    int64_t vocabulary() const;
     /// The kernels that a call with this many tokens would use if routing were even.
     std::string explain(int64_t tokens) const;
 

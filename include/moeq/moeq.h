@@ -278,7 +278,9 @@ MOEQ_API void moeq_layer_free(moeq_layer* layer);
 /* Experts, intermediate size, hidden size. */
 MOEQ_API moeq_shape moeq_layer_shape(const moeq_layer* layer);
 MOEQ_API int32_t moeq_layer_top_k(const moeq_layer* layer);
-/* In both, token_ids may be null. */
+/* The number of token ids if the layer routes by them, and otherwise 0. */
+MOEQ_API int64_t moeq_layer_vocabulary(const moeq_layer* layer);
+/* In both, token_ids may be null if that is 0. */
 MOEQ_API moeq_status moeq_layer_run(const moeq_layer* layer, moeq_const_matrix x, const moeq_const_matrix* token_ids,
                                     moeq_matrix y, const moeq_call_options* call);
 MOEQ_API moeq_status moeq_layer_route(const moeq_layer* layer, moeq_const_matrix x, const moeq_const_matrix* token_ids,

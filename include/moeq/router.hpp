@@ -43,6 +43,8 @@ class MOEQ_API Router {
 
     /// logits: [tokens, experts]. ids and weights: [tokens, top_k].
     void operator()(ConstMatrix logits, Matrix ids, Matrix weights, const CallOptions& call = {}) const;
+    /// The weights of experts that were chosen some other way. An id of -1 gets 0.
+    void weigh(ConstMatrix logits, ConstMatrix ids, Matrix weights, const CallOptions& call = {}) const;
     const RouterConfig& config() const;
     /// The kernel that would run.
     std::string explain(int64_t tokens) const;

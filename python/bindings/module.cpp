@@ -59,7 +59,11 @@ void bind_checkpoint(nb::module_& module) {
         .def("weights",
              [](const Checkpoint& model, int layer) {
                  const LayerWeights weights = model.weights(layer);
-                 return std::tuple(weights.router, weights.gate, weights.up, weights.down);
+                 const auto matrices = [](const auto& expert) {
+                     return std::tuple(expert.gate, expert.up, expert.down);
+                 };
+                 return std::tuple(weights.router, matrices(weights),
+                                   weights.shared ? std::optional(matrices(*weights.shared)) : std::nullopt);
              })
         .def("layer", &Checkpoint::layer, WithoutGil());
 }

@@ -59,7 +59,10 @@ void run_group(const LinearGroup& group, const Input& x, const std::vector<Outpu
     group(to_matrix(x), outputs, on(stream));
 }
 
-void route(const Layer& layer, const Input& x, const Output& ids, const Output& weights, uintptr_t stream) {
+void route(const Layer& layer, const Input& x, const std::optional<Input>& token_ids, const Output& ids,
+           const Output& weights, uintptr_t stream) {
+    if (token_ids)
+        return layer.route(to_matrix(x), to_matrix(*token_ids), to_matrix(ids), to_matrix(weights), on(stream));
     layer.route(to_matrix(x), to_matrix(ids), to_matrix(weights), on(stream));
 }
 
@@ -91,7 +94,8 @@ void bind_operators(nb::module_& module) {
         .def_prop_ro("hidden_size", [](const Layer& layer) { return layer.experts().hidden_size(); })
         .def_prop_ro("intermediate_size", [](const Layer& layer) { return layer.experts().intermediate_size(); })
         .def("run", run_with_ids<Layer>, given, optional, given, given, WithoutGil())
-        .def("route", route, WithoutGil())
+        .def_prop_ro("vocabulary", &Layer::vocabulary)
+        .def("route", route, given, optional, given, given, given, WithoutGil())
         .def("explain", &Layer::explain);
 }
 

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from numpy.typing import NDArray
+
 from moeq import _core
-from moeq._arrays import Array, Result, floats, integers, matrix
+from moeq._arrays import Array, Result, floats, integers, matrix, to_numpy
 from moeq._context import Options, core_options, integer, stream_handle
 from moeq._operators import route
 from moeq._weights import Weights
@@ -25,10 +27,22 @@ class LayerWeights:
     gate: Weights | None
     up: Weights
     down: Weights
+    shared_gate: Weights | None = None
+    shared_up: Weights | None = None
+    shared_down: Weights | None = None
+
+
+def _column(token_ids: Array | None, x: Array) -> NDArray[Any] | None:
+    if token_ids is None:
+        return None
+    numbers, wanted = integers(token_ids, "token_ids"), to_numpy(x, "x").shape[:-1]
+    if numbers.shape != wanted:
+        raise ValueError(f"token_ids has shape {numbers.shape}, and must have {wanted}")
+    return matrix(numbers[..., None], "token_ids")
 
 
 class Layer:
-    """A whole MoE block, from `Checkpoint.layer`: the router and its experts."""
+    """A whole MoE block, from `Checkpoint.layer`: the router, the routed experts and the shared one."""
 
     def __init__(self, core: _core.Layer) -> None:
         self._core = core
@@ -49,6 +63,11 @@ class Layer:
     def intermediate_size(self) -> int:
         return self._core.intermediate_size
 
+    @property
+    def vocabulary(self) -> int:
+        """The number of token ids if the layer routes by them, and otherwise 0."""
+        return self._core.vocabulary
+
     def __call__(
         self,
         x: Array,
@@ -58,21 +77,26 @@ class Layer:
         out_dtype: Any = None,
         stream: int | None = None,
     ) -> Array:
-        """x is [..., hidden]. Only layers that route by token id read `token_ids`, [...]. `out` may be x."""
+        """x is [..., hidden]. Layers that route by token id need `token_ids`, [...]. `out` may be x."""
         tokens = floats(x, "x")
-        numbers = None if token_ids is None else integers(token_ids, "token_ids")
-        if numbers is not None and numbers.shape != tokens.shape[:-1]:
-            raise ValueError(f"token_ids has shape {numbers.shape}, and must have {tokens.shape[:-1]}")
         y = Result(out, (*tokens.shape[:-1], self.hidden_size), tokens.dtype, out_dtype)
-        column = None if numbers is None else matrix(numbers[..., None], "token_ids")
-        self._core.run(matrix(tokens, "x"), column, y.matrix, stream_handle(stream))
+        self._core.run(matrix(tokens, "x"), _column(token_ids, tokens), y.matrix, stream_handle(stream))
         return y.deliver(x)
 
     def route(
-        self, x: Array, *, out: tuple[Array, Array] | None = None, out_dtype: Any = None, stream: int | None = None
+        self,
+        x: Array,
+        *,
+        token_ids: Array | None = None,
+        out: tuple[Array, Array] | None = None,
+        out_dtype: Any = None,
+        stream: int | None = None,
     ) -> tuple[Array, Array]:
         """The routing alone: int32 ids and f32 weights, [..., top_k]."""
-        return route(self._core.route, self.top_k, x, "x", out, out_dtype, stream)
+        column = _column(token_ids, x)
+        return route(
+            lambda rows, *rest: self._core.route(rows, column, *rest), self.top_k, x, "x", out, out_dtype, stream
+        )
 
     def explain(self, tokens: int) -> str:
         """The kernels that a call with this many tokens would use if routing were even."""
@@ -80,7 +104,7 @@ class Layer:
 
 
 class Checkpoint:
-    """A GGUF file, or any shard of one. Opening maps the files and reads only their headers."""
+    """A GGUF file, any shard of one, or a Hugging Face folder. Opening reads only the files' headers."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if "\0" in os.fsdecode(path):
@@ -101,9 +125,12 @@ class Checkpoint:
         return self._core.moe_layers
 
     def weights(self, layer: int) -> LayerWeights:
-        router, gate, up, down = self._core.weights(integer(layer, "layer"))
+        router, (gate, up, down), shared = self._core.weights(integer(layer, "layer"))
         wrap = Weights._wrap
-        return LayerWeights(wrap(router, dense=True), None if gate is None else wrap(gate), wrap(up), wrap(down))
+        dense = (None if one is None else wrap(one, dense=True) for one in shared or ())
+        return LayerWeights(
+            wrap(router, dense=True), None if gate is None else wrap(gate), wrap(up), wrap(down), *dense
+        )
 
     def layer(self, layer: int, **options: Unpack[Options]) -> Layer:
         """Check that the layer fits in memory, pack it, and release the file pages that it came from.

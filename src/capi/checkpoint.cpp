@@ -39,6 +39,10 @@ int32_t moeq_layer_top_k(const moeq_layer* layer) {
     return guard_value(0, [&] { return non_null(layer, "layer").value.router().config().top_k; });
 }
 
+int64_t moeq_layer_vocabulary(const moeq_layer* layer) {
+    return guard_value(int64_t{0}, [&] { return non_null(layer, "layer").value.vocabulary(); });
+}
+
 moeq_status moeq_layer_run(const moeq_layer* layer, moeq_const_matrix x, const moeq_const_matrix* token_ids,
                            moeq_matrix y, const moeq_call_options* call) {
     return guard([&] {

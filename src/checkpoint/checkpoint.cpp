@@ -3,27 +3,50 @@
 #include <algorithm>
 
 #include "checkpoint/gguf_layers.hpp"
+#include "checkpoint/hf_layers.hpp"
 #include "checkpoint/memory_check.hpp"
 #include "support/system.hpp"
 
 namespace moeq {
+namespace {
+
+std::unique_ptr<LayerSource> open_source(const std::filesystem::path& path) {
+    require(path.native().find('\0') == std::string::npos, "path ", quote(path.native()), " has a null character");
+    std::error_code unreadable;
+    if (is_directory(path, unreadable)) return hf::open_folder(path);
+    if ((path.extension() == ".safetensors" || path.extension() == ".json") && exists(path, unreadable)) {
+        return hf::open_folder(path.has_parent_path() ? path.parent_path() : ".");
+    }
+    return std::make_unique<gguf::Layers>(path);
+}
+
+}  // namespace
 
 struct Checkpoint::State {
-    gguf::Model model;
-    gguf::Layers layers{model};
-    std::string architecture = layers.family().name;
+    std::unique_ptr<LayerSource> source;
+    std::string architecture = source->family->name;
     std::vector<std::filesystem::path> files;
 
-    explicit State(const std::filesystem::path& path) : model(path) {
-        for (const gguf::File& shard : model.shards()) files.push_back(shard.mapping().path());
+    explicit State(const std::filesystem::path& path) : source(open_source(path)) {
+        for (const MappedFile& file : source->files) files.push_back(file.path());
         // A damaged layer is found now. One that is merely beyond this build does not keep the others from use.
-        for (const int number : layers.numbers()) {
+        for (const int number : source->numbers) {
             try {
-                layers.read(number);
+                read(number, Depth::headers);
             } catch (const Error& error) {
                 if (error.status() != Status::unsupported) throw;
             }
         }
+    }
+
+    LayerWeights read(int number, Depth depth) const {
+        LayerWeights layer;
+        blame(source->files[0], concat("layer ", number), [&] {
+            layer = source->read(number, depth);
+            if (depth == Depth::headers) layer.token_experts = {};
+            layer.validate();
+        });
+        return layer;
     }
 };
 
@@ -33,19 +56,20 @@ const std::string& Checkpoint::architecture() const { return state_->architectur
 
 const std::vector<std::filesystem::path>& Checkpoint::files() const { return state_->files; }
 
-const std::vector<int>& Checkpoint::moe_layers() const { return state_->layers.numbers(); }
+const std::vector<int>& Checkpoint::moe_layers() const { return state_->source->numbers; }
 
 LayerWeights Checkpoint::weights(int layer) const {
     const std::vector<int>& numbers = moe_layers();
     require(std::binary_search(numbers.begin(), numbers.end(), layer), "layer ", layer,
             " is not among the MoE layers of ", printable(files()[0].native()), ", which are ", numbers.size(),
             " of the blocks from ", numbers.front(), " to ", numbers.back());
-    return state_->layers.read(layer);
+    return state_->read(layer, Depth::whole);
 }
 
 Layer Checkpoint::layer(int layer, const Options& options) const {
     const LayerWeights source = weights(layer);
     if (options.repack) check_fits(layer, source, available_memory());
+    // Data and scales are always views of the files, so releasing them loses nothing.
     return Layer(source, options, {.consumed = MappedFile::release});
 }
 

@@ -53,6 +53,7 @@ class HeaderReader {
     File::Value read_value(std::string_view key) {
         const uint32_t type = read_type(key);
         switch (type) {
+            case kBool:
             case kU8: return int64_t{read<uint8_t>()};
             case kI8: return int64_t{read<int8_t>()};
             case kU16: return int64_t{read<uint16_t>()};
@@ -62,8 +63,15 @@ class HeaderReader {
             case kU64: return static_cast<int64_t>(std::min<uint64_t>(read<uint64_t>(), INT64_MAX));
             case kI64: return read<int64_t>();
             case kString: return read_string();
-            default: skip(key, type, 1, 0); return {};
+            case kF32: return double{read<float>()};
+            case kF64: return read<double>();
+            default: break;
         }
+        const uint32_t element_type = read_type(key);
+        const auto count = read<uint64_t>();
+        if (element_type == kF32) return File::Reals(take(count, 4), 4 * count);
+        skip(key, element_type, count, 1);
+        return {};
     }
 
     Tensor read_tensor() {
@@ -184,6 +192,16 @@ std::optional<T> File::find(std::string_view key, const char* type_name) const {
 }
 
 std::optional<int64_t> File::integer(std::string_view key) const { return find<int64_t>(key, "an integer"); }
+
+std::optional<double> File::real(std::string_view key, size_t index) const {
+    const auto entry = metadata_.find(key);
+    if (entry == metadata_.end()) return std::nullopt;
+    if (const auto* whole = std::get_if<int64_t>(&entry->second)) return static_cast<double>(*whole);
+    const auto* array = std::get_if<Reals>(&entry->second);
+    if (array == nullptr) return find<double>(key, "a number");
+    if (index >= array->size() / 4) mapping_.reject("key ", quote(key), " has no element ", index);
+    return load<float>(&(*array)[4 * index]);
+}
 
 std::optional<std::string_view> File::string(std::string_view key) const {
     return find<std::string_view>(key, "a string");

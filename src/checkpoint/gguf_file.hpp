@@ -26,8 +26,10 @@ struct Tensor {
 /// One GGUF file, checked: every tensor lies inside it, and ends where the next begins.
 class File {
   public:
-    /// Values of other types are passed over.
-    using Value = std::variant<std::monostate, int64_t, std::string_view>;
+    /// The bytes of an array of f32.
+    using Reals = std::span<const char>;
+    /// Booleans are integers, and other arrays are passed over.
+    using Value = std::variant<std::monostate, int64_t, double, std::string_view, Reals>;
 
     explicit File(const std::filesystem::path& path);
 
@@ -36,6 +38,8 @@ class File {
 
     /// Nothing if the key is absent, and an error if it has another type.
     std::optional<int64_t> integer(std::string_view key) const;
+    /// Any number, or element `index` of an array of f32.
+    std::optional<double> real(std::string_view key, size_t index = 0) const;
     std::optional<std::string_view> string(std::string_view key) const;
 
   private:

@@ -12,18 +12,13 @@ namespace {
 
 constexpr int64_t kMaxBlocks = 1 << 16;
 
-template <class... Parts>
-[[noreturn]] void refuse(const File& file, const Parts&... message) {
-    fail(Status::unsupported, printable(file.mapping().path().native()), ": ", message...);
-}
-
 const Family& find_family(const File& file) {
     const std::optional<std::string_view> name = file.string("general.architecture");
     if (!name) file.mapping().reject("has no general.architecture");
-    for (const Family& family : kFamilies) {
+    for (const Family& family : kGgufFamilies) {
         if (*name == family.name) return family;
     }
-    refuse(file, "architecture ", quote(*name), " is not one of ", list_names(kFamilies));
+    file.mapping().refuse("architecture ", quote(*name), " is not one of ", list_names(kGgufFamilies));
 }
 
 std::string block_prefix(int64_t number) { return concat("blk.", number, "."); }
@@ -33,131 +28,231 @@ std::string block_prefix(int64_t number) { return concat("blk.", number, "."); }
 /// Collects the tensors of one block.
 class Layers::Reader {
   public:
-    Reader(const Layers& layers, int number) : layers_(layers), prefix_(block_prefix(number)) {}
+    Reader(const Layers& layers, int number, Depth depth)
+        : layers_(layers),
+          family_(*layers.family),
+          number_(number),
+          prefix_(block_prefix(number)),
+          keeper_(layers, depth) {}
 
     LayerWeights read() {
         const int64_t experts = layers_.experts_;
         const int64_t hidden = layers_.hidden_;
-        LayerWeights layer;
-        layer.routing = {layers_.top_k_, layers_.family_->scoring, layers_.family_->normalize};
-        layer.router = take("ffn_gate_inp.weight", {1, experts, hidden});
+        const bool biased = family_.has(kOpenAiSwiglu);
+        LayerWeights layer{.router = take("ffn_gate_inp.weight", {1, experts, hidden}), .owner = keeper_.owner()};
+        layer.router_bias = keeper_.keep(floats("ffn_gate_inp.bias", {1, 1, experts}, biased));
+        read_routing(layer);
+
         layer.down = take_bank("ffn_down", {experts, hidden, kAny});
-        const Shape up_shape{experts, layer.down.shape.cols, hidden};
+        const int64_t inner = layer.down.shape.cols;
         if (has("ffn_gate_up_exps.weight")) {
-            Weights both = take_bank("ffn_gate_up", {experts, 2 * up_shape.rows, hidden});
-            both.expert_stride = std::ssize(both.expert(0));
-            both.shape = up_shape;
-            layer.gate = layer.up = both;
-            layer.up.data = both.data.subspan(both.expert_stride / 2);
+            Weights both = take_bank("ffn_gate_up", {experts, 2 * inner, hidden});
+            both.expert_scales = scales_of("ffn_up_exps", experts);
+            layer.gate = half_of(both, 0, false);
+            layer.up = half_of(both, 1, false);
         } else {
-            layer.gate = take_bank("ffn_gate", up_shape);
-            layer.up = take_bank("ffn_up", up_shape);
+            if (gated()) layer.gate = take_bank("ffn_gate", {experts, inner, hidden});
+            layer.up = take_bank("ffn_up", {experts, inner, hidden});
         }
+        layer.experts = {.activation = activation({"swiglu_clamp_exp"}),
+                         .gate_bias = keeper_.keep(floats("ffn_gate_exps.bias", {1, experts, inner}, biased)),
+                         .up_bias = keeper_.keep(floats("ffn_up_exps.bias", {1, experts, inner}, biased)),
+                         .down_bias = keeper_.keep(floats("ffn_down_exps.bias", {1, experts, hidden}, biased)),
+                         .weight_before_expert = family_.has(kWeightBefore)};
+        if (has("ffn_down_shexp.weight") || setting("expert_shared_count") > 0) layer.shared = read_shared();
         refuse_leftovers();
         return layer;
     }
 
   private:
     bool has(const std::string& name) const { return layers_.model_.tensors().contains(prefix_ + name); }
+    bool gated() const { return !family_.has(kSquaredReluOnly); }
+    int64_t setting(const char* name) const { return layers_.first().integer(layers_.key(name)).value_or(0); }
+
+    /// With the first of these limits that the file has.
+    Activation activation(std::initializer_list<const char*> limits) const {
+        const Activation plain = Activation::named(family_.has(kOpenAiSwiglu) ? "swiglu_oai"
+                                                   : gated()                  ? "silu"
+                                                                              : "relu2");
+        for (const char* name : limits) {
+            const std::optional<double> limit = layers_.first().real(layers_.key(name), number_);
+            if (limit) return with_limit(plain, family_, static_cast<float>(*limit));
+        }
+        return plain;
+    }
+
+    void read_routing(LayerWeights& layer) {
+        layer.routing = layers_.routing_;
+        const bool hashed = has("ffn_gate_tid2eid.weight") || number_ < setting("hash_layer_count");
+        const char* bias = has("exp_probs_b.weight") ? "exp_probs_b.weight" : "exp_probs_b.bias";
+        layer.routing.bias = floats(bias, {1, 1, layers_.experts_}, family_.has(kSelectionBias) && !hashed);
+        if (!hashed) return;
+        const auto [file, table] = find("ffn_gate_tid2eid.weight");
+        const Type* type = find_type(table->type);
+        if (type == nullptr || std::string_view(type->name) != "i32" || table->dims[0] != layer.routing.top_k ||
+            table->data.empty()) {
+            file->mapping().reject("tensor ", quote(table->name), " must have ", layer.routing.top_k,
+                                   " i32 for each token");
+        }
+        layer.token_experts = {table->data.data(), DType::i32, table->dims[1], table->dims[0]};
+    }
+
+    SharedExpert read_shared() {
+        const int64_t hidden = layers_.hidden_;
+        const auto matrix = [&](const std::string& stem, const Shape& shape) {
+            Weights weights = take(stem + ".weight", shape);
+            weights.expert_scales = scales_of(stem, 1);
+            return weights;
+        };
+        SharedExpert shared{.down = matrix("ffn_down_shexp", {1, hidden, kAny})};
+        shared.up = matrix("ffn_up_shexp", {1, shared.down.shape.cols, hidden});
+        if (gated()) shared.gate = matrix("ffn_gate_shexp", shared.up.shape);
+        if (has("ffn_gate_inp_shexp.weight")) shared.output_gate = take("ffn_gate_inp_shexp.weight", {1, 1, hidden});
+        shared.activation = family_.has(kClampsGate) ? activation({"swiglu_clamp_shexp", "swiglu_clamp_exp"})
+                                                     : activation({"swiglu_clamp_shexp"});
+        return shared;
+    }
+
+    Located find(const std::string& name) {
+        const auto entry = layers_.model_.tensors().find(prefix_ + name);
+        if (entry == layers_.model_.tensors().end())
+            layers_.first().mapping().reject("has no tensor ", quote(prefix_ + name));
+        taken_.insert(entry->first);
+        return entry->second;
+    }
 
     Weights take(const std::string& name, Shape wanted) {
-        const auto entry = layers_.model_.tensors().find(prefix_ + name);
-        if (entry == layers_.model_.tensors().end()) {
-            layers_.model_.shards()[0].mapping().reject("has no tensor ", quote(prefix_ + name));
-        }
-        const auto [file, tensor] = entry->second;
-        taken_.insert(tensor->name);
-
-        const Shape shape{tensor->dims[2] * tensor->dims[3], tensor->dims[1], tensor->dims[0]};
+        const Located found = find(name);
+        const MappedFile& file = found.file->mapping();
+        const Tensor& tensor = *found.tensor;
+        const Shape shape{tensor.dims[2] * tensor.dims[3], tensor.dims[1], tensor.dims[0]};
         if (wanted.cols == kAny) wanted.cols = std::max<int64_t>(shape.cols, 1);
-        if (shape != wanted) {
-            file->mapping().reject("tensor ", quote(tensor->name), " has shape ", shape, ", and must have ", wanted);
-        }
-        const Type* type = find_type(tensor->type);
+        if (shape != wanted)
+            file.reject("tensor ", quote(tensor.name), " has shape ", shape, ", and must have ", wanted);
+        const Type* type = find_type(tensor.type);
         if (type == nullptr) {
-            refuse(*file, "tensor ", quote(tensor->name), " has type ", tensor->type, ", which is not one of ggml's; ",
-                   "if ik_llama.cpp or another fork made the file, use one made by llama.cpp");
+            file.refuse("tensor ", quote(tensor.name), " has type ", tensor.type, ", which is not one of ggml's; ",
+                        "if ik_llama.cpp or another fork made the file, use one made by llama.cpp");
         }
         const std::optional<Format> format = Format::from_gguf_type(static_cast<int>(type->id));
-        if (!format) refuse(*file, "tensor ", quote(tensor->name), " is ", type->name, ", which moeq cannot run");
+        if (!format) file.refuse("tensor ", quote(tensor.name), " is ", type->name, ", which moeq cannot run");
 
-        Weights weights{.format = *format, .shape = shape, .data = tensor->data, .owner = file->mapping().owner()};
-        try {
-            weights.validate();
-        } catch (const Error& error) {
-            file->mapping().reject("tensor ", quote(tensor->name), ": ", error.what());
-        }
+        Weights weights{.format = *format, .shape = shape, .data = tensor.data, .owner = keeper_.owner()};
+        blame(file, "tensor " + quote(tensor.name), [&] { weights.validate(); });
         return weights;
+    }
+
+    std::vector<float> floats(const std::string& name, const Shape& shape, bool required = false) {
+        return required || has(name) ? keeper_.decode(take(name, shape)) : std::vector<float>();
+    }
+
+    /// An input_scale is a hint for quantizing activations, and no part of the weights.
+    std::span<const float> scales_of(const std::string& stem, int64_t experts) {
+        if (has(stem + ".input_scale")) find(stem + ".input_scale");
+        return keeper_.keep(floats(stem + ".scale", {1, 1, experts}));
     }
 
     /// One tensor for all experts or, in the first Mixtral files, one for each.
     Weights take_bank(const std::string& stem, const Shape& wanted) {
-        if (!has(stem + ".0.weight")) return take(stem + "_exps.weight", wanted);
+        if (!has(stem + ".0.weight")) {
+            Weights bank = take(stem + "_exps.weight", wanted);
+            if (stem != "ffn_gate_up") bank.expert_scales = scales_of(stem + "_exps", wanted.experts);
+            return bank;
+        }
         Weights bank = take(stem + ".0.weight", {1, wanted.rows, wanted.cols});
-        auto owners = std::make_shared<std::vector<std::shared_ptr<const void>>>();
         for (int64_t e = 0; e < wanted.experts; ++e) {
             const std::string name = concat(stem, ".", e, ".weight");
             const Weights one = take(name, bank.shape);
             if (one.format != bank.format) {
-                refuse(layers_.model_.shards()[0], "tensor ", quote(prefix_ + name), " is ", one.format.name(),
-                       ", and the first expert's is ", bank.format.name());
+                layers_.first().mapping().refuse("tensor ", quote(prefix_ + name), " is ", one.format.name(),
+                                                 ", and the first expert's is ", bank.format.name());
             }
             bank.expert_data.push_back(one.data);
-            owners->push_back(one.owner);
         }
         bank.shape.experts = wanted.experts;
         bank.data = {};
-        bank.owner = owners;
         return bank;
     }
 
-    /// A bias, a scale or a shared expert that went unread would make the output wrong.
+    /// A bias, a scale or a projection that went unread would make the output wrong.
     void refuse_leftovers() const {
         const auto& tensors = layers_.model_.tensors();
         for (auto at = tensors.lower_bound(prefix_); at != tensors.end() && at->first.starts_with(prefix_); ++at) {
             const std::string_view name = at->first.substr(prefix_.size());
             const bool in_moe = name.starts_with("exp_") || (name.starts_with("ffn_") && !name.starts_with("ffn_norm"));
             if (in_moe && !taken_.contains(at->first)) {
-                refuse(*at->second.file, "tensor ", quote(at->first), " is part of the layer, and moeq cannot use it");
+                at->second.file->mapping().refuse("tensor ", quote(at->first),
+                                                  " is part of the layer, and moeq cannot use it");
             }
         }
     }
 
     const Layers& layers_;
+    const Family& family_;
+    int number_;
     std::string prefix_;
+    Keeper keeper_;
     std::set<std::string_view> taken_;
 };
 
-Layers::Layers(const Model& model) : model_(model), family_(&find_family(model.shards()[0])) {
-    const File& file = model.shards()[0];
-    const auto setting = [&](const char* name) { return file.integer(concat(family_->name, ".", name)); };
-    const auto count = [&](const char* name, int64_t most) {
-        const std::optional<int64_t> value = setting(name);
-        if (!value) file.mapping().reject("has no ", family_->name, ".", name);
-        if (*value < 1 || *value > most) {
-            file.mapping().reject(family_->name, ".", name, " is ", *value, ", and must be from 1 to ", most);
-        }
-        return *value;
-    };
-    if (setting("expert_count").value_or(0) == 0) file.mapping().reject("is a dense model: it has no expert_count");
-    if (setting("expert_group_count") > 1) refuse(file, family_->name, " with expert groups is not supported");
+Layers::Layers(const std::filesystem::path& any_shard) : model_(any_shard) {
+    for (const File& shard : model_.shards()) files.push_back(shard.mapping());
+    family = &find_family(first());
+    if (first().integer(key("expert_count")).value_or(0) == 0)
+        files[0].reject("is a dense model: it has no expert_count");
     hidden_ = count("embedding_length", INT32_MAX);
     experts_ = count("expert_count", INT32_MAX);
-    top_k_ = static_cast<int>(count("expert_used_count", std::min<int64_t>(experts_, kMaxTopK)));
 
-    const int64_t blocks = count("block_count", kMaxBlocks);
+    const int64_t all_blocks = count("block_count", kMaxBlocks);
+    // The last blocks may predict further tokens, and are no part of the model's own pass.
+    const int64_t blocks =
+        all_blocks - std::clamp<int64_t>(first().integer(key("nextn_predict_layers")).value_or(0), 0, all_blocks);
     for (int number = 0; number < blocks; ++number) {
-        const auto has = [&](const char* name) { return model.tensors().contains(block_prefix(number) + name); };
-        if (has("ffn_gate_inp.weight") || has("ffn_down_exps.weight")) numbers_.push_back(number);
+        const auto has = [&](const char* name) { return model_.tensors().contains(block_prefix(number) + name); };
+        if (has("ffn_gate_inp.weight") || has("ffn_down_exps.weight")) numbers.push_back(number);
     }
-    for (const auto& [name, located] : model.tensors()) {
+    for (const auto& [name, located] : model_.tensors()) {
         int64_t number = 0;
         if (name.starts_with("blk.")) std::from_chars(name.data() + 4, name.data() + name.size(), number);
-        if (number >= blocks) located.file->mapping().reject("tensor ", quote(name), " is past block_count, ", blocks);
+        if (number >= all_blocks)
+            located.file->mapping().reject("tensor ", quote(name), " is past block_count, ", all_blocks);
     }
-    if (numbers_.empty()) file.mapping().reject("has no expert tensors");
+    if (numbers.empty()) files[0].reject("has no expert tensors");
+    read_routing(blocks);
 }
 
-LayerWeights Layers::read(int number) const { return Reader(*this, number).read(); }
+int64_t Layers::count(const char* name, int64_t most) const {
+    const std::optional<int64_t> value = first().integer(key(name));
+    if (!value) files[0].reject("has no ", key(name));
+    if (*value < 1 || *value > most) files[0].reject(key(name), " is ", *value, ", and must be from 1 to ", most);
+    return *value;
+}
+
+void Layers::read_routing(int64_t blocks) {
+    routing_.top_k = static_cast<int>(count("expert_used_count", std::min<int64_t>(experts_, kMaxTopK)));
+    routing_.normalize = normalizes(family->norm, first().integer(key("expert_weights_norm")).value_or(0) != 0);
+    const double scale = first().real(key("expert_weights_scale")).value_or(0);
+    routing_.scale = scale != 0 ? static_cast<float>(scale) : 1;
+
+    // The first files of GLM-4.7-Flash have no gating key, and llama.cpp knows them by their depth.
+    const bool glm_flash = std::string_view(family->name) == "deepseek2" && (blocks == 47 || blocks == 48) &&
+                           model_.tensors().contains(block_prefix(numbers[0]) + "exp_probs_b.bias");
+    const int64_t gating = first().integer(key("expert_gating_func")).value_or(0);
+    const Scoring scorings[] = {glm_flash ? Scoring::sigmoid : family->scoring, Scoring::softmax, Scoring::sigmoid,
+                                Scoring::softmax, Scoring::sqrt_softplus};
+    if (gating < 0 || gating >= std::ssize(scorings))
+        files[0].refuse(key("expert_gating_func"), " ", gating, " is unknown");
+    routing_.scoring = scorings[gating];
+    routing_.normalize |= gating == 3;  // a softmax over the chosen logits
+
+    if (first().integer(key("expert_group_count")) > 1) {
+        routing_.groups = static_cast<int>(count("expert_group_count", experts_));
+        routing_.top_groups = static_cast<int>(count("expert_group_used_count", routing_.groups));
+        // Only DeepSeek-V2 has groups and a softmax. The file does not say how they rank, and its own code says so.
+        routing_.group_scoring = routing_.scoring == Scoring::softmax ? GroupScoring::max : GroupScoring::top2_sum;
+    }
+}
+
+LayerWeights Layers::read(int number, Depth depth) const { return Reader(*this, number, depth).read(); }
 
 }  // namespace moeq::gguf

@@ -1,31 +1,29 @@
 #pragma once
 
-#include <vector>
-
-#include "checkpoint/families.hpp"
 #include "checkpoint/gguf_model.hpp"
-#include "moeq/layer.hpp"
+#include "checkpoint/source.hpp"
 
 namespace moeq::gguf {
 
 /// Finds a model's MoE layers by llama.cpp's names for keys and tensors.
-class Layers {
+class Layers : public LayerSource {
   public:
-    explicit Layers(const Model& model);
+    explicit Layers(const std::filesystem::path& any_shard);
 
-    const Family& family() const { return *family_; }
-    const std::vector<int>& numbers() const { return numbers_; }
-    LayerWeights read(int number) const;
+    LayerWeights read(int number, Depth depth) const override;
 
   private:
     class Reader;
 
-    const Model& model_;
-    const Family* family_;
+    const File& first() const { return model_.shards()[0]; }
+    std::string key(const char* name) const { return concat(family->name, ".", name); }
+    int64_t count(const char* name, int64_t most) const;
+    void read_routing(int64_t blocks);
+
+    Model model_;
     int64_t hidden_;
     int64_t experts_;
-    int top_k_;
-    std::vector<int> numbers_;
+    RouterConfig routing_;
 };
 
 }  // namespace moeq::gguf

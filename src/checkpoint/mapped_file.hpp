@@ -24,6 +24,12 @@ class MappedFile {
         fail(Status::bad_file, printable(path_.native()), ": ", message...);
     }
 
+    /// The same for a file that is sound, and beyond moeq.
+    template <class... Parts>
+    [[noreturn]] void refuse(const Parts&... message) const {
+        fail(Status::unsupported, printable(path_.native()), ": ", message...);
+    }
+
     /// Gives back the pages of part of a mapping. They are read again if they are touched again.
     static void release(std::span<const std::byte> part);
 

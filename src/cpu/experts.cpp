@@ -31,11 +31,12 @@ int64_t intermediate_stride(const ExpertLayer& layer) {
 class ExpertsRegion {
   public:
     ExpertsRegion(const ExpertLayer& layer, Device& device, ConstMatrix x, const Assignment& assignment,
-                  const float* weight_of_row, Matrix y)
+                  const float* weight_of_row, const float* base, Matrix y)
         : layer_(layer),
           device_(device),
           assignment_(assignment),
           weight_of_row_(weight_of_row),
+          base_(base),
           y_(y),
           slots_per_token_(static_cast<int32_t>(assignment.slots / x.rows)),
           inputs_(inputs_of(layer, x, slots_per_token_)),
@@ -162,6 +163,20 @@ class ExpertsRegion {
         const int64_t end = std::min(down_panels_, first + strip_panels_);
         TileRow* const sums = sums_ + worker * strip_panels_ * y_.rows;  // [panel][token]
         std::memset(sums, 0, (end - first) * y_.rows * sizeof(TileRow));
+        const auto for_each_sum = [&](auto visit) {
+            for (int64_t token = 0; token < y_.rows; ++token) {
+                for (int64_t panel = first; panel < end; ++panel) {
+                    const int64_t col = panel * kPanelRows;
+                    visit(sums[(panel - first) * y_.rows + token], token, col,
+                          static_cast<int>(std::min<int64_t>(kPanelRows, y_.cols - col)));
+                }
+            }
+        };
+        if (base_ != nullptr) {
+            for_each_sum([&](TileRow& sum, int64_t token, int64_t col, int cols) {
+                std::copy_n(base_ + token * y_.cols + col, cols, sum.values);
+            });
+        }
 
         for (int64_t index = 0; index < runs_.size(); ++index) {
             const Run& run = runs_[index];
@@ -183,19 +198,16 @@ class ExpertsRegion {
                 });
             }
         }
-        for (int64_t token = 0; token < y_.rows; ++token) {
-            for (int64_t panel = first; panel < end; ++panel) {
-                const auto cols = static_cast<int>(std::min<int64_t>(kPanelRows, y_.cols - panel * kPanelRows));
-                device_.path.common->store(sums[(panel - first) * y_.rows + token], cols, y_.dtype,
-                                           y_.at(token, panel * kPanelRows));
-            }
-        }
+        for_each_sum([&](const TileRow& sum, int64_t token, int64_t col, int cols) {
+            device_.path.common->store(sum, cols, y_.dtype, y_.at(token, col));
+        });
     }
 
     const ExpertLayer& layer_;
     Device& device_;
     const Assignment& assignment_;
     const float* weight_of_row_;
+    const float* base_;
     Matrix y_;
     int32_t slots_per_token_;
     PreparedTokens inputs_;
@@ -226,9 +238,9 @@ int64_t ExpertLayer::scratch_per_token(int64_t slots_per_token) const {
     return inputs_of(*this, token, slots_per_token).bytes_per_token() + slots_per_token * intermediate_stride(*this);
 }
 
-void ExpertLayer::run(Device& device, ConstMatrix x, const Assignment& assignment, const float* weight_of_row, Matrix y,
-                      Stopwatch& watch) const {
-    ExpertsRegion(*this, device, x, assignment, weight_of_row, y).run(watch);
+void ExpertLayer::run(Device& device, ConstMatrix x, const Assignment& assignment, const float* weight_of_row,
+                      const float* base, Matrix y, Stopwatch& watch) const {
+    ExpertsRegion(*this, device, x, assignment, weight_of_row, base, y).run(watch);
 }
 
 }  // namespace moeq::cpu

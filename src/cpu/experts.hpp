@@ -37,8 +37,9 @@ struct ExpertLayer {
     int64_t scratch_per_token(int64_t slots_per_token) const;
 
     /// One chunk of tokens, in one parallel region. All of x is read before any of y is written.
-    void run(Device& device, ConstMatrix x, const Assignment& assignment, const float* weight_of_row, Matrix y,
-             Stopwatch& watch) const;
+    /// The sums start from `base`, [tokens, hidden], unless it is null.
+    void run(Device& device, ConstMatrix x, const Assignment& assignment, const float* weight_of_row, const float* base,
+             Matrix y, Stopwatch& watch) const;
 };
 
 }  // namespace moeq::cpu

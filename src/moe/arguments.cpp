@@ -49,12 +49,12 @@ void check_integers(const char* name, const ConstMatrix& matrix, int64_t rows, i
     check_layout(name, matrix, rows, cols);
 }
 
-void check_ids(const ConstMatrix& ids, int64_t experts) {
-    require(ids.cols <= kMaxSlots, "ids has ", ids.cols, " slots for each token, and the limit is ", kMaxSlots);
+void check_ids(const ConstMatrix& ids, int64_t experts, const char* name) {
+    require(ids.cols <= kMaxSlots, name, " has ", ids.cols, " slots for each token, and the limit is ", kMaxSlots);
     for (int64_t token = 0; token < ids.rows; ++token) {
         for (int64_t slot = 0; slot < ids.cols; ++slot) {
             const int64_t id = integer_at(ids, token, slot);
-            require(id >= -1 && id < experts, "ids[", token, ", ", slot, "] is ", id, ", and must be from 0 to ",
+            require(id >= -1 && id < experts, name, "[", token, ", ", slot, "] is ", id, ", and must be from 0 to ",
                     experts - 1, ", or -1 for an empty slot");
         }
     }

@@ -5,8 +5,10 @@
 #include <ostream>
 
 #include "cpu/projection.hpp"
+#include "moeq/experts.hpp"
 #include "moeq/matrix.hpp"
 #include "moeq/options.hpp"
+#include "moeq/router.hpp"
 #include "moeq/weights.hpp"
 #include "support/errors.hpp"
 
@@ -20,7 +22,7 @@ inline constexpr int64_t kAny = -1;
 void check_floats(const char* name, const ConstMatrix& matrix, int64_t rows, int64_t cols);
 void check_integers(const char* name, const ConstMatrix& matrix, int64_t rows, int64_t cols);
 /// Every id is -1 or an expert's.
-void check_ids(const ConstMatrix& ids, int64_t experts);
+void check_ids(const ConstMatrix& ids, int64_t experts, const char* name = "ids");
 /// Calls run a chunk of tokens at a time, so an output may overlap an input only token by token.
 void check_overlap(const char* output_name, const ConstMatrix& output, const char* input_name,
                    const ConstMatrix& input);
@@ -29,6 +31,9 @@ void check_apart(const char* names, const ConstMatrix& first, const ConstMatrix&
 void check_shape(const Shape& shape);
 /// Of weights that have side scales.
 void check_block(const Weights& weights);
+void check_routing(const RouterConfig& config, int64_t experts);
+/// Of validated weights. `gate` is null if there is none.
+void check_experts(const Shape* gate, const Shape& up, const Shape& down, const ExpertsConfig& config);
 void check_options(const Options& options);
 void check_call(const CallOptions& call);
 

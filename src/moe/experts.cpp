@@ -29,14 +29,7 @@ cpu::ExpertLayer make_layer(const std::optional<Operand>& gate, const Operand& u
     const Shape up_shape = checked_shape("up", up);
     const Shape gate_shape = gate ? checked_shape("gate", *gate) : up_shape;
     const Shape down_shape = checked_shape("down", down);
-    const Shape transposed{up_shape.experts, up_shape.cols, up_shape.rows};
-    require(gate_shape == up_shape, "gate has shape ", gate_shape, ", and must have that of up, ", up_shape);
-    require(down_shape == transposed, "down has shape ", down_shape, ", and must have ", transposed, " to match up");
-    require(gate || config.gate_bias.empty(), "gate_bias is set, and there is no gate");
-    check_bias("gate_bias", config.gate_bias, up_shape);
-    check_bias("up_bias", config.up_bias, up_shape);
-    check_bias("down_bias", config.down_bias, down_shape);
-    check_activation(config.activation);
+    check_experts(gate ? &gate_shape : nullptr, up_shape, down_shape, config);
     check_options(options);
     return {
         .gate = gate ? std::optional(make_projection(*gate, options)) : std::nullopt,
@@ -52,6 +45,17 @@ cpu::ExpertLayer make_layer(const std::optional<Operand>& gate, const Operand& u
 
 }  // namespace
 
+void check_experts(const Shape* gate, const Shape& up, const Shape& down, const ExpertsConfig& config) {
+    const Shape transposed{up.experts, up.cols, up.rows};
+    if (gate != nullptr) require(*gate == up, "gate has shape ", *gate, ", and must have that of up, ", up);
+    require(down == transposed, "down has shape ", down, ", and must have ", transposed, " to match up");
+    require(gate != nullptr || config.gate_bias.empty(), "gate_bias is set, and there is no gate");
+    check_bias("gate_bias", config.gate_bias, up);
+    check_bias("up_bias", config.up_bias, up);
+    check_bias("down_bias", config.down_bias, down);
+    check_activation(config.activation);
+}
+
 struct Experts::State {
     Context context;
     cpu::ExpertLayer layer;
@@ -62,6 +66,11 @@ Experts::Experts(const std::optional<Operand>& gate, const Operand& up, const Op
     : state_(new State{options.context, make_layer(gate, up, down, config, options)}) {}
 
 void Experts::operator()(ConstMatrix x, ConstMatrix ids, ConstMatrix weights, Matrix y, const CallOptions& call) const {
+    add_to(nullptr, x, ids, weights, y, call);
+}
+
+void Experts::add_to(const float* base, ConstMatrix x, ConstMatrix ids, ConstMatrix weights, Matrix y,
+                     const CallOptions& call) const {
     Stopwatch watch(call.times);
     check_call(call);
     check_floats("x", x, kAny, hidden_size());
@@ -79,7 +88,8 @@ void Experts::operator()(ConstMatrix x, ConstMatrix ids, ConstMatrix weights, Ma
         const int64_t count = std::min(chunk, x.rows - first);
         Plan plan(context.plans, ids.slice(first, count), num_experts());
         state_->layer.run(context.cpu, x.slice(first, count), plan.assignment(),
-                          plan.gather(weights.slice(first, count)), y.slice(first, count), watch);
+                          plan.gather(weights.slice(first, count)), base != nullptr ? base + first * y.cols : nullptr,
+                          y.slice(first, count), watch);
     }
 }
 

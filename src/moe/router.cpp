@@ -102,30 +102,47 @@ TopK select(const RouterConfig& config, std::span<const float> keys) {
     return chosen;
 }
 
-/// `work` has room for two floats for each expert.
-void route_token(const RouterConfig& config, const ConstMatrix& row, const Matrix& ids, const Matrix& weights,
-                 float* work) {
-    const std::span logits(work, row.cols);
-    for (int64_t e = 0; e < row.cols; ++e) logits[e] = float_at(row, 0, e);
+void write_weights(const RouterConfig& config, const Scores& scores, std::span<const int32_t> ids,
+                   const Matrix& weights) {
+    double chosen[kMaxTopK];
+    double sum = 0;
+    for (int k = 0; k < config.top_k; ++k) sum += chosen[k] = ids[k] >= 0 ? scores[ids[k]] : 0;
+    double divisor = config.normalize && sum != 0 ? sum : 1;
+    if (scores.spoiled()) divisor = std::nan("");
+    for (int k = 0; k < config.top_k; ++k)
+        set_float(weights, 0, k, static_cast<float>(chosen[k] / divisor * config.scale));
+}
 
+/// `keys` has room for a float for each expert.
+void route_token(const RouterConfig& config, std::span<float> logits, const Matrix& ids, const Matrix& weights,
+                 float* keys) {
     // Scores rise with logits, so unless they are added to something the logits rank the experts.
     const bool ranks_scores = !config.bias.empty() || config.top_groups < config.groups;
     const Scores scores(config.scoring, logits, config.normalize && !ranks_scores);
-    const std::span keys(ranks_scores ? work + row.cols : work, row.cols);
-    for (int64_t e = 0; e < row.cols && ranks_scores; ++e) {
+    for (size_t e = 0; e < logits.size() && ranks_scores; ++e) {
         keys[e] = static_cast<float>(scores[e]) + (config.bias.empty() ? 0 : config.bias[e]);
     }
+    TopK chosen = select(config, ranks_scores ? std::span(keys, logits.size()) : logits);
+    for (int k = 0; k < config.top_k; ++k) set_integer(ids, 0, k, chosen.ids()[k]);
+    write_weights(config, scores, chosen.ids(), weights);
+}
 
-    TopK chosen = select(config, keys);
-    double chosen_scores[kMaxTopK];
-    double sum = 0;
-    for (int k = 0; k < config.top_k; ++k) sum += chosen_scores[k] = scores[chosen.ids()[k]];
-    double divisor = config.normalize && sum != 0 ? sum : 1;
-    if (scores.spoiled()) divisor = std::nan("");
-    for (int k = 0; k < config.top_k; ++k) {
-        set_integer(ids, 0, k, chosen.ids()[k]);
-        set_float(weights, 0, k, static_cast<float>(chosen_scores[k] / divisor * config.scale));
-    }
+/// Calls `visit(token, its logits in f32, room for as many floats)`, in parallel.
+template <class Visit>
+void for_each_token(cpu::Device& device, const ConstMatrix& logits, Visit visit) {
+    constexpr int64_t kLogitsPerWorker = 4096;
+    const int workers = device.workers_for(std::min(logits.rows, logits.rows * logits.cols / kLogitsPerWorker));
+    const int64_t stride = round_up(2 * logits.cols, 16);
+    float* work = nullptr;
+    const ScratchPool::Lease lease(device.scratch,
+                                   [&](Carver& carver) { work = carver.take<float>(workers * stride); });
+    device.run(workers, [&](int worker) {
+        const std::span row(work + worker * stride, logits.cols);
+        for (int64_t t = logits.rows * worker / workers; t < logits.rows * (worker + 1) / workers; ++t) {
+            for (int64_t e = 0; e < logits.cols; ++e) row[e] = float_at(logits, t, e);
+            visit(t, row, row.data() + row.size());
+        }
+    });
 }
 
 void check_config(const RouterConfig& c) {
@@ -152,6 +169,11 @@ void check_expert_count(const RouterConfig& c, int64_t experts) {
 
 }  // namespace
 
+void check_routing(const RouterConfig& config, int64_t experts) {
+    check_config(config);
+    check_expert_count(config, experts);
+}
+
 struct Router::State {
     RouterConfig config;
     Context context;
@@ -172,17 +194,26 @@ void Router::operator()(ConstMatrix logits, Matrix ids, Matrix weights, const Ca
     check_overlap("weights", weights, "logits", logits);
     check_apart("ids and weights", ids, weights);
 
-    constexpr int64_t kLogitsPerWorker = 4096;
-    cpu::Device& device = state_->context.state().cpu;
-    const int workers = device.workers_for(std::min(logits.rows, logits.rows * logits.cols / kLogitsPerWorker));
-    const int64_t stride = round_up(2 * logits.cols, 16);
-    float* work = nullptr;
-    const ScratchPool::Lease lease(device.scratch,
-                                   [&](Carver& carver) { work = carver.take<float>(workers * stride); });
-    device.run(workers, [&](int worker) {
-        for (int64_t t = logits.rows * worker / workers; t < logits.rows * (worker + 1) / workers; ++t) {
-            route_token(config(), logits.slice(t, 1), ids.slice(t, 1), weights.slice(t, 1), work + worker * stride);
-        }
+    for_each_token(state_->context.state().cpu, logits, [&](int64_t t, std::span<float> row, float* spare) {
+        route_token(config(), row, ids.slice(t, 1), weights.slice(t, 1), spare);
+    });
+    watch.lap(&StageTimes::route);
+}
+
+void Router::weigh(ConstMatrix logits, ConstMatrix ids, Matrix weights, const CallOptions& call) const {
+    Stopwatch watch(call.times);
+    check_call(call);
+    check_floats("logits", logits, kAny, kAny);
+    check_expert_count(config(), logits.cols);
+    check_integers("ids", ids, logits.rows, config().top_k);
+    check_floats("weights", weights, logits.rows, config().top_k);
+    check_overlap("weights", weights, "logits", logits);
+    check_overlap("weights", weights, "ids", ids);
+    check_ids(ids, logits.cols);
+    for_each_token(state_->context.state().cpu, logits, [&](int64_t t, std::span<float> row, float* /*spare*/) {
+        int32_t given[kMaxTopK];
+        for (int k = 0; k < ids.cols; ++k) given[k] = static_cast<int32_t>(integer_at(ids, t, k));
+        write_weights(config(), Scores(config().scoring, row, false), std::span(given, ids.cols), weights.slice(t, 1));
     });
     watch.lap(&StageTimes::route);
 }

@@ -5,7 +5,7 @@
 #include <functional>
 #include <numbers>
 
-#include "support/errors.hpp"
+#include "moe/arguments.hpp"
 
 namespace moeq::validation {
 namespace {
@@ -32,8 +32,9 @@ std::vector<double> project(const Weights& weights, std::span<const float> bias,
     return y;
 }
 
-std::vector<double> run_expert(const LayerWeights& layer, int64_t expert, std::span<const double> x) {
-    const ExpertsConfig& config = layer.experts;
+/// Of a LayerWeights or a SharedExpert.
+std::vector<double> run_expert(const auto& layer, const ExpertsConfig& config, int64_t expert,
+                               std::span<const double> x) {
     const Activation& activation = config.activation;
     std::vector<double> h = project(layer.up, config.up_bias, expert, x);
     if (layer.gate) {
@@ -46,6 +47,46 @@ std::vector<double> run_expert(const LayerWeights& layer, int64_t expert, std::s
         for (double& value : h) value = activate(activation, value);
     }
     return project(layer.down, config.down_bias, expert, h);
+}
+
+std::vector<double> scores_of(Scoring scoring, std::span<const double> logits) {
+    const double largest = std::ranges::max(logits);
+    double sum = 0;
+    for (const double z : logits) sum += std::exp(z - largest);
+    std::vector<double> scores;
+    for (const double z : logits) {
+        if (scoring == Scoring::softmax) scores.push_back(std::exp(z - largest) / sum);
+        if (scoring == Scoring::sigmoid) scores.push_back(1 / (1 + std::exp(-z)));
+        if (scoring == Scoring::sqrt_softplus) scores.push_back(std::sqrt(z > 40 ? z : std::log1p(std::exp(z))));
+    }
+    return scores;
+}
+
+std::vector<double> descending(std::span<const double> values) {
+    std::vector<double> sorted(values.begin(), values.end());
+    std::ranges::stable_sort(sorted, std::greater());
+    return sorted;
+}
+
+/// Whether these are the best keys of the best groups, in order, but for near ties.
+bool well_chosen(const RouterConfig& config, std::vector<double> keys, std::span<const int32_t> chosen) {
+    const double slack = 1e-5 * std::max(std::ranges::max(keys), -std::ranges::min(keys));
+    const size_t size = keys.size() / config.groups;
+    std::vector<double> groups;
+    for (size_t first = 0; first < keys.size(); first += size) {
+        const std::vector<double> best = descending(std::span(keys).subspan(first, size));
+        const bool used = std::ranges::any_of(chosen, [&](int32_t id) { return id / size == first / size; });
+        const bool two = config.group_scoring == GroupScoring::top2_sum && size > 1;
+        groups.push_back(best[0] + (two ? best[1] : 0) + (used ? 2 * slack : 0));
+    }
+    const double worst_kept = descending(groups)[config.top_groups - 1];
+    for (size_t e = 0; e < keys.size(); ++e) keys[e] = groups[e / size] >= worst_kept ? keys[e] : -INFINITY;
+    const std::vector<double> ranked = descending(keys);
+    for (size_t rank = 0; rank < chosen.size(); ++rank) {
+        if (!(std::abs(keys[chosen[rank]] - ranked[rank]) <= slack) || std::ranges::count(chosen, chosen[rank]) != 1)
+            return false;
+    }
+    return true;
 }
 
 }  // namespace
@@ -120,7 +161,7 @@ std::vector<double> reference_experts(const LayerWeights& layer, std::span<const
             }
         }
         if (mine.empty()) continue;
-        const std::vector<double> outputs = run_expert(layer, expert, inputs);
+        const std::vector<double> outputs = run_expert(layer, layer.experts, expert, inputs);
         for (int64_t i = 0; i < std::ssize(outputs); ++i) {
             const int64_t slot = mine[i / hidden];
             y[slot / slots * hidden + i % hidden] += outputs[i] * (before ? 1 : weights[slot]);
@@ -129,32 +170,48 @@ std::vector<double> reference_experts(const LayerWeights& layer, std::span<const
     return y;
 }
 
-std::vector<double> reference_routing(const LayerWeights& layer, std::span<const float> x,
-                                      std::span<const int32_t> ids) {
+std::vector<double> reference_routing(const LayerWeights& layer, std::span<const float> x, std::span<const int32_t> ids,
+                                      std::span<const int32_t> token_ids) {
     const RouterConfig& config = layer.routing;
-    require(config.scoring == Scoring::softmax && config.bias.empty() && config.groups == 1,
-            "the reference has only plain softmax routing");
     const int64_t experts = layer.router.shape.rows;
-    const std::vector<double> all_logits = reference_product(layer.router, 0, std::vector<double>(x.begin(), x.end()));
+    const std::vector<double> all_logits =
+        project(layer.router, layer.router_bias, 0, std::vector<double>(x.begin(), x.end()));
     std::vector<double> weights;
     for (int64_t token = 0; token * config.top_k < std::ssize(ids); ++token) {
         const auto logits = std::span(all_logits).subspan(token * experts, experts);
         const auto chosen = ids.subspan(token * config.top_k, config.top_k);
-        std::vector<double> ranked(logits.begin(), logits.end());
-        std::stable_sort(ranked.begin(), ranked.end(), std::greater());
+        const std::vector<double> scores = scores_of(config.scoring, logits);
+        std::vector<double> keys = scores;
+        for (size_t e = 0; e < config.bias.size(); ++e) keys[e] += config.bias[e];
+        if (config.bias.empty() && config.top_groups == config.groups) keys.assign(logits.begin(), logits.end());
+
+        bool right = layer.token_experts.rows != 0 || well_chosen(config, keys, chosen);
         double sum = 0;
-        for (int64_t rank = 0; rank < (config.normalize ? config.top_k : experts); ++rank) {
-            sum += std::exp(ranked[rank] - ranked[0]);
+        for (int k = 0; k < config.top_k; ++k) {
+            if (layer.token_experts.rows != 0)
+                right &= chosen[k] == integer_at(layer.token_experts, token_ids[token], k);
+            sum += chosen[k] >= 0 ? scores[chosen[k]] : 0;
         }
-        const double slack = 1e-5 * std::max(ranked.front(), -ranked.back());
-        for (int rank = 0; rank < config.top_k; ++rank) {
-            const double logit = logits[chosen[rank]];
-            const bool right =
-                std::abs(logit - ranked[rank]) <= slack && std::count(chosen.begin(), chosen.end(), chosen[rank]) == 1;
-            weights.push_back(right ? std::exp(logit - ranked[0]) / sum * config.scale : std::nan(""));
+        for (const int32_t id : chosen) {
+            const double weight = id >= 0 ? scores[id] / (config.normalize ? sum : 1) * config.scale : 0;
+            weights.push_back(right ? weight : std::nan(""));
         }
     }
     return weights;
+}
+
+std::vector<double> reference_layer(const LayerWeights& layer, std::span<const float> x, std::span<const int32_t> ids,
+                                    std::span<const int32_t> token_ids) {
+    std::vector<double> y = reference_experts(layer, x, ids, reference_routing(layer, x, ids, token_ids));
+    if (!layer.shared) return y;
+    const SharedExpert& shared = *layer.shared;
+    const std::vector<double> inputs(x.begin(), x.end());
+    const std::vector<double> outputs = run_expert(shared, {shared.activation}, 0, inputs);
+    const auto logits = shared.output_gate ? reference_product(*shared.output_gate, 0, inputs) : std::vector<double>();
+    for (size_t i = 0; i < y.size(); ++i) {
+        y[i] += outputs[i] / (logits.empty() ? 1 : 1 + std::exp(-logits[i / layer.up.shape.cols]));
+    }
+    return y;
 }
 
 }  // namespace moeq::validation

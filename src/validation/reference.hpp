@@ -27,9 +27,13 @@ std::vector<double> reference_product(const Weights& weights, int64_t expert, st
 std::vector<double> reference_experts(const LayerWeights& layer, std::span<const float> x, std::span<const int32_t> ids,
                                       std::span<const double> weights);
 
-/// The routing weights of the experts that moeq chose, for softmax routing with no bias or groups. Logits that
-/// nearly tie may fall either way in f32; any other wrong choice gets a weight of NaN.
-std::vector<double> reference_routing(const LayerWeights& layer, std::span<const float> x,
-                                      std::span<const int32_t> ids);
+/// The routing weights of the experts that moeq chose. Keys that nearly tie may fall either way in f32; any other
+/// wrong choice gets a weight of NaN.
+std::vector<double> reference_routing(const LayerWeights& layer, std::span<const float> x, std::span<const int32_t> ids,
+                                      std::span<const int32_t> token_ids = {});
+
+/// The whole block, with the experts that moeq chose.
+std::vector<double> reference_layer(const LayerWeights& layer, std::span<const float> x, std::span<const int32_t> ids,
+                                    std::span<const int32_t> token_ids = {});
 
 }  // namespace moeq::validation

@@ -70,6 +70,12 @@ std::vector<float> gaussian(int64_t count, Rng& rng) {
     return values;
 }
 
+std::vector<int32_t> random_token_ids(int64_t count, int64_t vocabulary, Rng& rng) {
+    std::vector<int32_t> ids(count);
+    for (int32_t& id : ids) id = static_cast<int32_t>(rng() % std::max<int64_t>(vocabulary, 1));
+    return ids;
+}
+
 Weights random_weights(Format format, const Shape& shape, Rng& rng) {
     struct Storage {
         std::vector<std::byte> data;

@@ -15,6 +15,9 @@ using Rng = std::mt19937_64;
 
 std::vector<float> gaussian(int64_t count, Rng& rng);
 
+/// Zeros if the vocabulary is 0.
+std::vector<int32_t> random_token_ids(int64_t count, int64_t vocabulary, Rng& rng);
+
 /// Random blocks, with every code in use, whose weights have a mean near 0 and an RMS near 1 / sqrt(cols).
 /// The result owns its bytes.
 Weights random_weights(Format format, const Shape& shape, Rng& rng);

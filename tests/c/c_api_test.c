@@ -56,7 +56,7 @@ static void test_library(void) {
     CHECK(strcmp(moeq_isa_name(0), moeq_context_isa(NULL)) == 0 && moeq_isa_name(100) == NULL);
     CHECK(moeq_supports("Q4_K", NULL) && !moeq_supports("q4_k", "metal") && !moeq_supports(NULL, NULL));
     CHECK(moeq_format_row_bytes("q4_k", 512, &bytes) == MOEQ_OK && bytes == 288);
-    CHECK(ENDS_WITH(moeq_context_options, executor_data) && ENDS_WITH(moeq_weights_desc, group_index_count) &&
+    CHECK(ENDS_WITH(moeq_context_options, executor_data) && ENDS_WITH(moeq_weights_desc, expert_scales) &&
           ENDS_WITH(moeq_options, repack) && ENDS_WITH(moeq_call_options, stream) &&
           ENDS_WITH(moeq_router_config, bias_count) && ENDS_WITH(moeq_experts_config, weight_before_expert));
 }
@@ -186,10 +186,39 @@ static void print_first_layer(const char* path) {
     moeq_layer_free(layer);
 }
 
+static void test_quantizers(void) {
+    float values[64];
+    float decoded[64];
+    for (int i = 0; i < 64; ++i) values[i] = (float)(i % 4) / 2;
+    moeq_weights* weights = NULL;
+    moeq_weights* view = NULL;
+    moeq_weights_desc desc = MOEQ_WEIGHTS_DESC_INIT;
+    CHECK_OK(moeq_quantize(input(values, MOEQ_F32, 64), "mxfp4_hf", 1, NULL, &weights, &desc));
+    CHECK(desc.data_bytes == 32 && desc.scale_count == 2 && desc.scale_type == MOEQ_SCALE_E8M0);
+    CHECK_OK(moeq_weights_create(&desc, &view));
+    CHECK_OK(moeq_weights_dequantize(view, decoded, 64));
+    for (int i = 0; i < 64; ++i) CHECK(decoded[i] == values[i]);
+    moeq_weights_free(view);
+    moeq_weights_free(weights);
+    CHECK_FAILS(moeq_quantize(input(values, MOEQ_F32, 64), "iq1_s", 1, NULL, &weights, NULL), MOEQ_UNSUPPORTED,
+                "iq1_s");
+
+    moeq_activations* activations = NULL;
+    const void* codes = NULL;
+    size_t bytes = 0;
+    CHECK_OK(moeq_quantize_activations(input(values, MOEQ_F32, 64), MOEQ_PRECISION_INT8, NULL, &activations));
+    CHECK_OK(moeq_activations_part(activations, MOEQ_PART_CODES, &codes, &bytes));
+    CHECK(bytes == 64 && ((const int8_t*)codes)[3] == 127);
+    CHECK_FAILS(moeq_activations_part(activations, 5, &codes, &bytes), MOEQ_INVALID_ARGUMENT, "part 5");
+    moeq_activations_free(activations);
+    CHECK(ENDS_WITH(moeq_quantize_options, block_cols));
+}
+
 int main(int argc, char** argv) {
     test_library();
     test_experts();
     test_linear();
+    test_quantizers();
     test_errors_and_struct_sizes();
     if (argc > 1) print_first_layer(argv[1]);
     return 0;

@@ -36,8 +36,18 @@ TEST_F(Errors, OfWeights) {
 
     Weights fp8 = repeated("fp8_block", {2, 129, 64}, {0});
     EXPECT_INVALID(fp8.validate(), "needs (2, 2, 1)");
-    fp8.block = {1, 32};
-    EXPECT_INVALID(fp8.validate(), "block is 1 x 32");
+    fp8.block = {1, 48};
+    EXPECT_INVALID(fp8.validate(), "block is 1 x 48");
+    EXPECT_INVALID(with([](Weights& w) { w.layout = Layout::awq; }), "AWQ layout is for int4");
+    EXPECT_INVALID(with([](Weights& w) { w.row_stride = 35; }), "row_stride is 35");
+    EXPECT_INVALID(with([](Weights& w) { w.row_stride = 37; }), "data has 4608 bytes");
+    EXPECT_INVALID(with([&](Weights& w) { w.expert_scales = {&scale, 1}; }), "expert_scales has 1");
+
+    Weights int4 = repeated("int4", {1, 1, 8}, {0});
+    const Ids groups(8, 1);
+    int4.scales = {&scale, 1};
+    int4.group_index = groups;
+    EXPECT_INVALID(int4.validate(), "group_index has 1, and there are 1 groups");
 }
 
 TEST_F(Errors, OfBuildingOperators) {
@@ -56,7 +66,7 @@ TEST_F(Errors, OfBuildingOperators) {
     EXPECT_INVALID(Context({.device = "tpu"}), "device 'tpu'");
     EXPECT_ERROR(Context({.device = "cuda:1"}), Status::unsupported, "cuda:1");
     EXPECT_ERROR(Context({.partitions = 2}), Status::unsupported, "partitions");
-    EXPECT_ERROR(Linear(up_, {.precision = Precision::fp8}), Status::unsupported, "precision");
+    EXPECT_INVALID(Linear(up_, {.precision = static_cast<Precision>(99)}), "precision 99");
 }
 
 TEST_F(Errors, OfCallsLeaveTheOutputAlone) {

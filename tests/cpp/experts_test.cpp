@@ -27,6 +27,26 @@ TEST_P(Layers, AreAccurateInEveryFormat) {
     }
 }
 
+TEST_P(Layers, AreAccurateInEveryPrecision) {
+    using enum Precision;
+    for (const Format format : {"q4_k", "fp8_block", "nvfp4_hf"}) {
+        const Problem problem(format, {6, 256, 512}, 40, 3, rng_);
+        const std::vector<double> want = problem.reference();
+        for (const Precision precision : {bf16, f16, fp8, mxfp4, nvfp4}) {
+            const Floats y = problem.solve({context(1), precision});
+            EXPECT_LT(relative_l2(y, want), tolerance(precision))
+                << format.name() << " x " << precision_name(precision);
+            EXPECT_EQ(y, problem.solve({context(3), precision}));
+        }
+    }
+}
+
+TEST_P(Layers, F16PrecisionSurvivesValuesPastItsRange) {
+    Problem problem("q8_0", {2, 64, 64}, 5, 2, rng_);
+    for (float& value : problem.x) value *= 1e5F;
+    EXPECT_LT(relative_l2(problem.solve({context(), Precision::f16}), problem.reference()), tolerance(Precision::f16));
+}
+
 TEST_P(Layers, TakeADifferentFormatForEachProjection) {
     const std::vector<Format> all = formats();
     for (size_t i = 0; i < all.size(); ++i) {

@@ -81,6 +81,10 @@ TEST_P(HardInputs, BlockSumOverflowsF16) {
     const Bytes threes(128, 0x33);
     expect_product(repeated("q4_k", {1, kRows, 256}, header + threes), Floats(256, 4064), near(32512));
     expect_product(repeated("q5_k", {1, kRows, 256}, header + Bytes(32, 0) + threes), Floats(256, 4064), near(32512));
+    const Bytes scale_and_bias = f16(0x1p-6F) + f16(-0x1p-6F);
+    expect_product(repeated("q4_1", {1, kRows, 256}, scale_and_bias + Bytes(16, 0x33)), Floats(256, 4064), near(32512));
+    expect_product(repeated("q5_1", {1, kRows, 256}, scale_and_bias + Bytes(4, 0) + Bytes(16, 0x33)), Floats(256, 4064),
+                   near(32512));
 }
 
 TEST_P(HardInputs, IntermediateOverflowsF16) {
@@ -101,13 +105,14 @@ TEST_P(HardInputs, ZeroOrTinyActivationBlock) {
         expect_product(ones, Floats(256, 0), 0);
         expect_product(ones, half_zero, near(224));
         expect_product(ones, Floats(256, 1e-38F), testing::AllOf(testing::Ge(0), testing::Le(1e-35F)));
-        expect_product(ones, Floats(256, 1e-30F), near(256e-30F));
-        expect_product(ones, Floats(256, 1e30F), near(256e30F));
+        expect_product(ones, Floats(256, 0x1p-100F), near(0x1p-92F));
+        expect_product(ones, Floats(256, 0x1p100F), near(0x1p108F));
     }
 }
 
 TEST_P(HardInputs, Int16Saturation) {
     expect_product(repeated("q8_0", {1, kRows, 32}, q8_0(1, -128)), Floats(32, -127), near(520192));
+    expect_product(repeated("iq4_nl", {1, kRows, 32}, f16(1) + Bytes(16, 0xFF)), Floats(32, 127), near(459232));
     // Each format's largest codes: one row of equal weights, against the largest activations of either sign.
     const Bytes k_header = f16(1) + f16(0) + Bytes(12, 0xFF);
     const std::pair<const char*, Bytes> largest[] = {
@@ -117,6 +122,13 @@ TEST_P(HardInputs, Int16Saturation) {
         {"q4_k", k_header + Bytes(128, 0xFF)},
         {"q5_k", k_header + Bytes(160, 0xFF)},
         {"q6_k", Bytes(192, 0xFF) + Bytes(16, 127) + f16(1)},
+        {"q4_1", f16(1) + f16(0) + Bytes(16, 0xFF)},
+        {"q5_1", f16(1) + f16(0) + Bytes(20, 0xFF)},
+        {"q2_0", f16(1) + Bytes(16, 0xFF)},
+        {"q3_k", Bytes(108, 0xFF) + f16(1)},
+        {"q2_k", Bytes(80, 0xFF) + f16(1) + f16(0)},
+        {"iq4_xs", f16(1) + Bytes(134, 0xFF)},
+        {"nvfp4", Bytes(4, kFp8One) + Bytes(32, 0x77)},
         {"mxfp4", Bytes{127} + Bytes(16, 0x77)},
         {"iq2_xxs", f16(1) + times(Bytes{10, 10, 10, 10, 0, 0, 0, 0xF0}, 8)},
     };
@@ -126,6 +138,15 @@ TEST_P(HardInputs, Int16Saturation) {
             const double want = validation::reference_product(weights, 0, std::vector<double>(256, x))[0];
             expect_product(weights, Floats(256, x), near(static_cast<float>(want)));
         }
+    }
+}
+
+TEST_P(HardInputs, NoCodebookEntrySaturates) {
+    for (const Format format : {"iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"}) {
+        const Weights weights = random_weights(format, {1, 256, 256}, rng_);
+        const Floats x(256, 127);
+        const Floats y = run(Linear(weights, {context(), Precision::int8}), x);
+        EXPECT_LT(relative_l2(y, validation::reference_product(weights, 0, doubles(x))), 1e-4) << format.name();
     }
 }
 

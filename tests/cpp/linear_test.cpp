@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "formats/registry.hpp"
-#include "formats/scalars.hpp"
+#include "checkpoint/source.hpp"
+#include "formats/side_scales.hpp"
 #include "helpers.hpp"
 
 namespace moeq::test {
@@ -12,33 +12,22 @@ using validation::reference_product;
 class Products : public OnEveryPath {};
 MOEQ_ON_EVERY_PATH(Products);
 
-/// What int8 makes of the activations: a scale for each 32.
-std::vector<double> rounded_to_int8(const Floats& x) {
-    std::vector<double> rounded;
-    for (auto block = x.begin(); block != x.end(); block += 32) {
-        const auto [least, most] = std::minmax_element(block, block + 32);
-        const float range = std::max(-*least, *most);
-        for (const float v : std::span(block, 32)) rounded.push_back(std::nearbyint(v * (127 / range)) * (range / 127));
-    }
-    return rounded;
-}
-
 /// The error against a reference that rounds x to the type that the kernel names.
 double error_rounded_alike(const Weights& weights, const Options& options, Floats x) {
     const Linear linear(weights, options);
     const Floats y = run(linear, x);
     const Precision precision = validation::precision_in(linear.explain(1));
-    for (float& v : x) v = precision == Precision::bf16 ? bf16_to_f32(f32_to_bf16(v)) : v;
-    return relative_l2(y,
-                       reference_product(weights, 0, precision == Precision::int8 ? rounded_to_int8(x) : doubles(x)));
+    if (precision != Precision::f32) x = quantize_activations(rows_of(x, weights.shape.cols), precision).values;
+    return relative_l2(y, reference_product(weights, 0, doubles(x)));
 }
 
 TEST_P(Products, MatchAReferenceThatRoundsAlikeAtEveryTokenCount) {
+    const std::vector<Options> settings = every_setting();
     for (const Format format : formats()) {
-        const Weights weights = random_weights(format, {1, 70, 768}, rng_);
+        const Weights weights = random_weights(format, {1, 38, 512}, rng_);
         for (const int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 8, 11, 15, 80}) {
-            const Floats x = gaussian(tokens * 768, rng_);
-            for (const Options& options : every_setting()) {
+            const Floats x = gaussian(tokens * 512, rng_);
+            for (const Options& options : settings) {
                 ASSERT_LT(error_rounded_alike(weights, options, x), 1e-5)
                     << format.name() << ", " << tokens << " tokens, " << describe(options);
             }
@@ -63,15 +52,77 @@ TEST_P(Products, StayAccurateOnVeryLongRows) {
     for (const Options& options : every_setting()) EXPECT_LT(error_rounded_alike(weights, options, x), 1e-5);
 }
 
-TEST_P(Products, ApplyBlockScalesOfAnySizeWithRaggedEdges) {
-    Weights weights = random_weights("fp8_block", {1, 150, 333}, rng_);
-    const Floats x = gaussian(int64_t{9} * 333, rng_);
-    for (const BlockShape block : {BlockShape{32, 32}, {128, 64}, {64, 256}}) {
-        const Floats scales = gaussian(ceil_div(int64_t{150}, block.rows) * ceil_div(333, block.cols), rng_);
-        weights.block = block;
+TEST_P(Products, RoundActivationsToEveryPrecision) {
+    using enum Precision;
+    const Floats x = gaussian(int64_t{9} * 288, rng_);
+    for (const Format format : {"q4_0", "fp8_block", "bf16"}) {
+        const Weights weights = random_weights(format, {1, 40, 288}, rng_);
+        for (const Precision precision : {bf16, f16, fp8, mxfp4, nvfp4}) {
+            const Options options{context(), precision};
+            EXPECT_EQ(validation::precision_in(Linear(weights, options).explain(9)), precision);
+            EXPECT_LT(error_rounded_alike(weights, options, x), 1e-5) << format.name() << describe(options);
+        }
+    }
+}
+
+/// With one token and with several, which use different kernels.
+void expect_exact(const Weights& weights, const std::vector<Options>& settings, Rng& rng) {
+    for (const int64_t tokens : {1, 9}) {
+        const Floats x = gaussian(tokens * weights.shape.cols, rng);
+        for (const Options& options : settings)
+            EXPECT_LT(error_rounded_alike(weights, options, x), 1e-5) << describe(options);
+    }
+}
+
+TEST_P(Products, ApplySideScalesOfAnyTypeAndBlockWithRaggedEdges) {
+    using enum ScaleType;
+    const std::vector<Options> settings = every_setting();
+    for (const Format format : {"fp8_block", "int4"}) {
+        Weights weights = random_weights(format, {1, 75, 2216}, rng_);
+        for (const BlockShape block : {BlockShape{32, 32}, {128, 64}, {64, 256}, {1, 96}, {5, 2216}, {1, 4096}}) {
+            for (const ScaleType type : {f32, f16, bf16, e8m0, e4m3}) {
+                SCOPED_TRACE(testing::Message() << format.name() << " " << block.rows << " x " << block.cols);
+                weights.block = block;
+                const Floats values = gaussian(scale_shape(weights).rows * scale_shape(weights).cols, rng_);
+                std::vector<uint8_t> bytes(values.size() * size_of(type));
+                for (size_t i = 0; i < values.size(); ++i) store_scale(&bytes[i * size_of(type)], type, values[i]);
+                const Guarded guarded(std::as_bytes(std::span(bytes)));
+                weights.scales = {type, guarded.bytes()};
+                expect_exact(weights, settings, rng_);
+            }
+        }
+    }
+}
+
+TEST_P(Products, ApplyZeroPointsAndGroupIndices) {
+    Weights weights = random_weights("int4", {1, 45, 328}, rng_);
+    for (const int64_t group : {8, 32, 128}) {
+        const int64_t groups = ceil_div(int64_t{328}, group);
+        const Floats scales = gaussian(45 * groups, rng_);
+        std::vector<uint8_t> zeros(scales.size());
+        Ids index(328);
+        for (uint8_t& zero : zeros) zero = rng_() % 17;
+        for (int32_t& member : index) member = static_cast<int32_t>(rng_() % groups);
+        weights.block = {1, group};
         weights.scales = scales;
-        for (const Options& options : every_setting()) {
-            EXPECT_LT(relative_l2(run(Linear(weights, options), x), reference_product(weights, 0, doubles(x))), 1e-5);
+        for (const int variant : {0, 1, 2, 3}) {
+            SCOPED_TRACE(testing::Message() << "group " << group << ", variant " << variant);
+            weights.zero_points = std::span(zeros).first(variant % 2 * zeros.size());
+            weights.group_index = std::span(index).first(variant / 2 * index.size());
+            expect_exact(weights, every_setting(), rng_);
+        }
+    }
+}
+
+TEST_P(Products, ReadTransposedAndInterleavedWeights) {
+    for (const Format format : {"f32", "bf16", "f8_e4m3", "int4", "q4_0"}) {
+        const int64_t cols = round_up(int64_t{291}, format.block_cols());
+        Weights weights = Guarded::copy_of(random_weights(format, {1, 80, cols}, rng_));
+        for (const Layout layout : {Layout::columns, format == Format("int4") ? Layout::awq : Layout::rows}) {
+            SCOPED_TRACE(testing::Message() << format.name() << ", layout " << static_cast<int>(layout));
+            weights.layout = layout;
+            expect_exact(weights, every_setting(), rng_);
+            if (layout != Layout::awq) expect_exact(half_of(weights, 1, true), every_setting(), rng_);
         }
     }
 }

@@ -1,32 +1,61 @@
 """Weights, GGUF files and expected results, from the `gguf` package and NumPy. Nothing here uses moeq."""
 
+import functools
+
 import gguf
+import ml_dtypes
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-# For the types that `gguf` cannot quantize: where a block's f16 scales are, and sizes that give weights near 0.05.
-SCALES = {
-    Type.Q4_K: {0: 2e-4, 2: 1.5e-3},
-    Type.Q5_K: {0: 1e-4, 2: 1.5e-3},
-    Type.Q6_K: {208: 4e-5},
-    Type.IQ2_XXS: {0: 1e-3},
+NOT_IN_GGUF = ("fp8_block", "fp8_channel", "mxfp8", "mxfp4_hf", "nvfp4_hf", "int4")
+# The block's columns and bytes, for types that `gguf` lacks or cannot decode.
+DECODED_HERE = {"f8_e4m3": (1, 1), "q8_1": (32, 36), "q8_k": (256, 292), "q2_0": (64, 18), "q1_0": (128, 18)}
+GGUF_FORMATS = {
+    **{kind.name.lower(): gguf.GGML_QUANT_SIZES[kind] for kind in (Type.F32, Type.F16, *gguf.quants._type_traits)},
+    **DECODED_HERE,
 }
 
 
 def random_tensor(rng, format, shape):
-    """Bytes, [..., bytes in a row]."""
-    kind = Type[format.upper()]
-    if kind not in SCALES:
-        return gguf.quantize(rng.normal(0, 0.05, shape).astype(np.float32), kind).view(np.uint8)
-    data = rng.integers(0, 256, gguf.quant_shape_to_byte_shape(shape, kind), np.uint8)
-    halves = data.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1]).view(np.float16)
-    for offset, size in SCALES[kind].items():
-        halves[:, offset // 2] = size * rng.uniform(0.5, 1.5, len(halves))
-    return data
+    """Bytes, [..., bytes in a row], for weights near 0.05: random blocks, drawn from those that decode to that."""
+    if format in ("f32", "f16", "bf16"):
+        return gguf.quantize(rng.normal(0, 0.05, shape).astype(np.float32), Type[format.upper()]).view(np.uint8)
+    pool = plausible_blocks(format)
+    return pool[rng.integers(0, len(pool), (*shape[:-1], shape[-1] // GGUF_FORMATS[format][0]))].reshape(
+        *shape[:-1], -1
+    )
+
+
+@functools.cache
+def plausible_blocks(format):
+    rng = np.random.default_rng(1)
+    blocks = rng.integers(0, 256, (40000, GGUF_FORMATS[format][1]), np.uint8)
+    if format == "nvfp4":  # four scales would seldom all be small
+        blocks[:, :4] %= 16
+    with np.errstate(all="ignore"):
+        values = decode(blocks, format)
+        size = np.sqrt(np.mean(values**2, -1))
+        centred = np.abs(values.mean(-1)) < 0.6 * size
+    return blocks[(size > 0.02) & (size < 0.1) & (centred | (format == "f8_e4m3"))]
 
 
 def decode(data, format):
-    return gguf.dequantize(data, Type[format.upper()])
+    if format not in DECODED_HERE:
+        return gguf.dequantize(data, Type[format.upper()])
+    blocks = np.ascontiguousarray(data).reshape(-1, DECODED_HERE[format][1])
+    if format == "f8_e4m3":
+        values = blocks.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+    elif format == "q8_k":
+        values = blocks[:, :4].view(np.float32) * blocks[:, 4:260].view(np.int8)
+    else:
+        bits = np.unpackbits(blocks[:, 2:], -1, bitorder="little").view(np.int8)
+        levels = {
+            "q8_1": blocks[:, 4:].view(np.int8),
+            "q2_0": bits[:, ::2] + 2 * bits[:, 1::2] - 1,
+            "q1_0": 2 * bits - 1,
+        }
+        values = blocks[:, :2].view(np.float16).astype(np.float32) * levels[format]
+    return values.reshape(*data.shape[:-1], -1)
 
 
 def relative_l2(got, want):

@@ -8,6 +8,7 @@ import array_api_strict
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 import moeq
 from models import decode, experts_output, random_tensor, relative_l2
@@ -129,7 +130,6 @@ def test_the_output_is_from_the_inputs_library():
 
 
 def test_pytorch_tensors():
-    torch = pytest.importorskip("torch", reason="PyTorch is too large to be a test requirement")
     x = torch.from_numpy(X).bfloat16()
     y = EXPERTS(x, torch.from_numpy(IDS), torch.from_numpy(SHARES))
     assert y.dtype == torch.bfloat16 and torch.equal(y, EXPERTS(x.float(), IDS, SHARES).bfloat16())
@@ -227,7 +227,7 @@ def test_calls_release_the_gil():
         (lambda: moeq.Experts(GATE, UP, DOWN, "tanh"), "activation 'tanh'"),
         (lambda: moeq.Experts(GATE, UP, DOWN, up_bias=np.ones((32, 4))), "up_bias has shape"),
         (lambda: moeq.Linear(UP, precision="int3"), "precision 'int3'"),
-        (lambda: moeq.Linear(UP, precision="fp8"), "precision"),
+        (lambda: moeq.Linear(UP, precision="fp6"), "precision"),
         (lambda: moeq.Linear(UP, device="cuda"), "device 'cuda'"),
         (lambda: moeq.Linear(UP, threads=-2), "threads"),
         (lambda: moeq.Linear(UP, threads=2, context=moeq.Context(threads=1)), "threads is 2"),

@@ -54,6 +54,20 @@ def test_merged_and_per_expert_tensors_give_the_same_bits(tmp_path, model, model
             assert np.array_equal(output(path, x, repack=repack), output(model_file, x))
 
 
+@pytest.mark.parametrize("merged", [False, True])
+def test_scales_of_experts_apply(tmp_path, merged):
+    model, scales = Model(formats=["nvfp4"] * 3), np.linspace(0.5, 2, 6, dtype=np.float32)
+    x, unscaled = model.tokens(), model.values
+    model.values = lambda layer, name: unscaled(layer, name) * (scales[:, None, None] if "exps" in name else 1)
+    want = model.output(0, x)
+    for name in ("up", "down") if merged else ("gate", "up", "down"):
+        model.tensors |= {f"blk.0.ffn_{name}_exps.{kind}": (scales, "f32") for kind in ("scale", "input_scale")}
+    if merged:
+        halves = [model.tensors.pop(f"blk.0.ffn_{name}_exps.weight")[0] for name in ("gate", "up")]
+        model.tensors["blk.0.ffn_gate_up_exps.weight"] = (np.concatenate(halves, 1), "nvfp4")
+    assert relative_l2(output(model.write(tmp_path / "m.gguf"), x, precision="f32"), want) < 1e-5
+
+
 @pytest.fixture
 def shards(tmp_path, model):
     model.write(tmp_path / "m.gguf", split_max_tensors=2, small_first_shard=True)
@@ -103,7 +117,7 @@ def test_sizes_that_disagree_with_offsets_name_the_tensor(tmp_path, model, tenso
         moeq.Checkpoint(path)
 
 
-@pytest.mark.parametrize(("number", "message"), [(20, "is iq4_nl"), (212, "type 212.*ik_llama.cpp")])
+@pytest.mark.parametrize(("number", "message"), [(36, "type 36.*ik_llama.cpp"), (212, "type 212.*ik_llama.cpp")])
 def test_a_format_that_cannot_run_spoils_only_its_layer(tmp_path, model, number, message):
     path = model.write(tmp_path / "m.gguf")
     retype(path, GATE, number)
@@ -128,11 +142,13 @@ def extra(name):
         (lambda model: model.keys.update(expert_used_count=7), "expert_used_count is 7"),
         (lambda model: model.keys.update(expert_count="six"), "expert_count' must be an integer"),
         (lambda model: model.keys.update(embedding_length=512), "ffn_gate_inp.weight' has shape"),
-        (lambda model: model.keys.update(expert_group_count=2), "expert groups"),
+        (lambda model: model.keys.update(expert_group_count=2), "has no qwen3moe.expert_group_used_count"),
+        (lambda model: model.keys.update(expert_gating_func=9), "expert_gating_func 9 is unknown"),
         (lambda model: model.keys.update(block_count=1), "is past block_count"),
         (lambda model: model.tensors.pop(GATE), f"has no tensor '{GATE}'"),
         (extra("blk.0.ffn_up_shexp.weight"), "ffn_up_shexp.weight' is part of the layer"),
-        (extra("blk.0.ffn_down_exps.bias"), "ffn_down_exps.bias' is part of the layer"),
+        (extra("blk.0.ffn_up_exps.bias"), "ffn_up_exps.bias' has shape"),
+        (extra("blk.0.ffn_latent_up.weight"), "ffn_latent_up.weight' is part of the layer"),
     ],
 )
 def test_a_model_that_would_run_wrongly_is_refused(tmp_path, change, message):

@@ -3,21 +3,28 @@
 import subprocess
 import sys
 
-import gguf
 import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import ggml
 import moeq
-from models import decode, experts_output, random_tensor, relative_l2
-
-GGUF_FORMATS = [format for format in moeq.formats() if format != "fp8_block"]
+from models import GGUF_FORMATS, NOT_IN_GGUF, decode, experts_output, random_tensor, relative_l2
 
 
 def block_cols(format):
-    return gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[format.upper()]][0]
+    return GGUF_FORMATS[format][0]
+
+
+def any_bytes(format, shape):
+    cols, size = GGUF_FORMATS[format]
+    return np.random.default_rng(1).integers(0, 256, (*shape[:-1], shape[-1] // cols * size), np.uint8)
+
+
+def test_every_format_has_an_oracle():
+    assert sorted(moeq.formats()) == sorted([*GGUF_FORMATS, *NOT_IN_GGUF])
 
 
 def assert_same_bits(got, want):
@@ -28,13 +35,27 @@ def assert_same_bits(got, want):
 @pytest.mark.parametrize("format", GGUF_FORMATS)
 def test_any_bytes_decode_as_in_gguf(format):
     shape = (3, 200, 1024)
-    byte_shape = gguf.quant_shape_to_byte_shape(shape, gguf.GGMLQuantizationType[format.upper()])
-    data = np.random.default_rng(1).integers(0, 256, byte_shape, np.uint8)
+    data = any_bytes(format, shape)
     with np.errstate(all="ignore"):
         assert_same_bits(moeq.Weights(data, format, shape).dequantize(), decode(data, format))
 
 
-@pytest.mark.parametrize("block", [None, (32, 64)])
+@ggml.needed
+@pytest.mark.parametrize("format", sorted(GGUF_FORMATS.keys() - {"f32", "f16", "bf16", "q8_1"}))
+def test_any_bytes_decode_as_in_ggml(format):
+    shape = (600, 1024)
+    data = any_bytes(format, shape)
+    assert_same_bits(moeq.Weights(data, format, shape).dequantize(), ggml.decode(data, format, shape))
+
+
+def test_nvfp4_takes_a_scale_for_each_expert():
+    data, scales = random_tensor(np.random.default_rng(1), "nvfp4", (2, 8, 64)), np.float32([0.3, 7])
+    weights = moeq.Weights(data, "nvfp4", (2, 8, 64), scales=scales)
+    assert np.array_equal(weights.dequantize(), decode(data, "nvfp4") * scales[:, None, None])
+    assert np.array_equal(weights.scales, scales)
+
+
+@pytest.mark.parametrize("block", [None, (32, 64), (7, 96)])
 def test_fp8_decodes_as_in_ml_dtypes(block):
     rng = np.random.default_rng(1)
     rows, cols = block or (128, 128)
@@ -63,7 +84,7 @@ def test_codebooks_are_what_their_script_prints(source_dir):
 @given(st.data())
 def test_any_layer_matches_numpy(data):
     rng = np.random.default_rng(data.draw(st.integers(0, 1000)))
-    gate_up, down = (data.draw(st.sampled_from(GGUF_FORMATS)) for _ in range(2))
+    gate_up, down = (data.draw(st.sampled_from(sorted(GGUF_FORMATS))) for _ in range(2))
     hidden, inner = (
         block_cols(format) * data.draw(st.integers(1, 2) if block_cols(format) == 256 else st.integers(3, 40))
         for format in (gate_up, down)

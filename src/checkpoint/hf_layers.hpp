@@ -1,0 +1,10 @@
+#pragma once
+
+#include "checkpoint/source.hpp"
+
+namespace moeq::hf {
+
+/// The MoE layers of a Hugging Face folder: config.json and safetensors.
+std::unique_ptr<LayerSource> open_folder(const std::filesystem::path& folder);
+
+}  // namespace moeq::hf

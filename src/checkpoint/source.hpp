@@ -1,0 +1,71 @@
+#pragma once
+
+// What GGUF files and Hugging Face folders have in common.
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/families.hpp"
+#include "checkpoint/mapped_file.hpp"
+#include "moeq/layer.hpp"
+
+namespace moeq {
+
+/// How much of a layer to read. With `headers`, shapes and types are checked, and small tables are left empty.
+enum class Depth { headers, whole };
+
+class LayerSource {
+  public:
+    virtual ~LayerSource() = default;
+    virtual LayerWeights read(int number, Depth depth) const = 0;
+
+    const Family* family = nullptr;
+    std::vector<MappedFile> files;
+    /// Of the blocks that have experts, ascending.
+    std::vector<int> numbers;
+};
+
+/// The owner of a layer's views: the files, and the small tables that had to be converted.
+class Keeper {
+  public:
+    Keeper(const LayerSource& source, Depth depth);
+
+    std::shared_ptr<const void> owner() const { return parts_; }
+    bool reads_data() const { return depth_ == Depth::whole; }
+
+    template <class T>
+    std::span<const T> keep(std::vector<T> values) const {
+        const auto kept = std::make_shared<const std::vector<T>>(std::move(values));
+        parts_->push_back(kept);
+        return *kept;
+    }
+    /// Every value of a small tensor.
+    std::vector<float> decode(const Weights& tensor) const;
+
+  private:
+    std::shared_ptr<std::vector<std::shared_ptr<const void>>> parts_;
+    Depth depth_;
+};
+
+bool normalizes(Norm norm, std::optional<bool> key);
+
+/// Clamps the gate and up values to `limit` as the family does. 0 is no limit.
+Activation with_limit(Activation activation, const Family& family, float limit);
+
+/// The gate (0) or the up (1) rows of a matrix that holds both: in turns, or one half after the other.
+Weights half_of(const Weights& fused, int which, bool in_turns);
+
+/// Runs `check`, and blames the file for a bad argument.
+template <class Check>
+void blame(const MappedFile& file, std::string_view what, Check check) {
+    try {
+        check();
+    } catch (const Error& error) {
+        if (error.status() != Status::invalid_argument) throw;
+        file.reject(what, ": ", error.what());
+    }
+}
+
+}  // namespace moeq
