@@ -1,6 +1,6 @@
 // `moeq bench --paced` on a ggml library: reads a token count from each line of input, and answers with a line of JSON.
 //
-//   peer_layer FORMAT HIDDEN INTERMEDIATE EXPERTS TOP_K THREADS plain|repack SKEW SECONDS
+//   peer_layer FORMAT HIDDEN INTERMEDIATE EXPERTS TOP_K THREADS SKEW SECONDS DOWN_FORMAT plain|repack
 //
 // With 0 experts it times dense matrices of INTERMEDIATE rows. compare.py compiles it against a peer that is already
 // built; PEER_IK selects ik_llama.cpp's interface and its fused operators. `error` is the first token's relative L2
@@ -34,7 +34,7 @@ constexpr int kUnavailable = 3;  // the exit status when the peer lacks the form
 std::mt19937_64 rng(1);
 
 struct Setup {
-    ggml_type type;
+    ggml_type type, down_type;
     int hidden, intermediate, experts, top_k;
     bool repack;
     double skew, seconds;
@@ -50,8 +50,7 @@ std::vector<float> gaussian(size_t count, float sigma) {
 }
 
 ggml_type find_type(const char* name) {
-    constexpr int kSharedTypes = 43;  // above this, forks number their own
-    for (int type = 0; type < std::min<int>(GGML_TYPE_COUNT, kSharedTypes); ++type) {
+    for (int type = 0; type < GGML_TYPE_COUNT; ++type) {
         const char* known = ggml_type_name(static_cast<ggml_type>(type));
         if (known != nullptr && strcasecmp(known, name) == 0) return static_cast<ggml_type>(type);
     }
@@ -73,22 +72,22 @@ ggml_backend_buffer_type_t weight_buffer_type([[maybe_unused]] bool repack) {
 /// Matrices whose rows repeat a few quantized ones, since some quantizers are slow.
 class Bank {
   public:
-    Bank(const Setup& setup, int rows, int cols) : values_(gaussian(size_t{kDistinctRows} * cols, 0.02F)) {
-        const size_t row_bytes = ggml_row_size(setup.type, cols);
+    Bank(const Setup& setup, ggml_type type, int rows, int cols)
+        : values_(gaussian(size_t{kDistinctRows} * cols, 0.02F)) {
+        const size_t row_bytes = ggml_row_size(type, cols);
         const std::vector<float> importance(cols, 1);
         std::vector<char> distinct(kDistinctRows * row_bytes);
 #ifdef PEER_IK
-        ggml_quantize_chunk(setup.type, values_.data(), distinct.data(), 0, kDistinctRows, cols, importance.data(),
-                            nullptr);
-        const auto to_float = ggml_internal_get_type_traits(setup.type).to_float;
+        ggml_quantize_chunk(type, values_.data(), distinct.data(), 0, kDistinctRows, cols, importance.data(), nullptr);
+        const auto to_float = ggml_internal_get_type_traits(type).to_float;
 #else
-        ggml_quantize_chunk(setup.type, values_.data(), distinct.data(), 0, kDistinctRows, cols, importance.data());
-        const auto to_float = ggml_get_type_traits(setup.type)->to_float;
+        ggml_quantize_chunk(type, values_.data(), distinct.data(), 0, kDistinctRows, cols, importance.data());
+        const auto to_float = ggml_get_type_traits(type)->to_float;
 #endif
         if (to_float != nullptr) to_float(distinct.data(), values_.data(), std::ssize(values_));
 
         ggml_context* context = new_context();
-        tensor = ggml_new_tensor_3d(context, setup.type, cols, rows, std::max(setup.experts, 1));
+        tensor = ggml_new_tensor_3d(context, type, cols, rows, std::max(setup.experts, 1));
         ggml_backend_alloc_ctx_tensors_from_buft(context, weight_buffer_type(setup.repack));
 #ifndef PEER_IK
         if (setup.repack && tensor->extra == nullptr) std::exit(kUnavailable);
@@ -101,7 +100,7 @@ class Bank {
         ggml_backend_tensor_set(tensor, bytes.data(), 0, bytes.size());
 #ifdef PEER_IK
         if (setup.repack) iqk_repack_tensor(tensor);
-        if (setup.repack && tensor->type == setup.type) std::exit(kUnavailable);
+        if (setup.repack && tensor->type == type) std::exit(kUnavailable);
 #endif
     }
 
@@ -241,20 +240,26 @@ void serve(const Setup& setup, const std::vector<Bank>& banks, ggml_backend_t ba
 }  // namespace
 
 int main(int argc, char** argv) {
-    if (argc != 10) return 2;
+    if (argc != 11) return 2;
     const auto integer = [&](int index) { return std::stoi(argv[index]); };
     ggml_backend_t backend = ggml_backend_cpu_init();
     ggml_backend_cpu_set_n_threads(backend, integer(6));
     new_context();  // fills ggml's type tables
-    const Setup setup{find_type(argv[1]), integer(2),        integer(3),
-                      integer(4),         integer(5),        std::strcmp(argv[7], "repack") == 0,
-                      std::stod(argv[8]), std::stod(argv[9])};
+    const Setup setup{find_type(argv[1]),
+                      find_type(argv[9]),
+                      integer(2),
+                      integer(3),
+                      integer(4),
+                      integer(5),
+                      std::strcmp(argv[10], "repack") == 0,
+                      std::stod(argv[7]),
+                      std::stod(argv[8])};
 
     // Dense matrices take turns, a gibibyte of them, so that each comes from DRAM.
     const size_t matrix_bytes = ggml_row_size(setup.type, setup.hidden) * setup.intermediate;
     const size_t copies = setup.experts == 0 ? (size_t{1} << 30) / matrix_bytes + 1 : 2;
     std::vector<Bank> banks;
-    while (banks.size() < copies) banks.emplace_back(setup, setup.intermediate, setup.hidden);
-    if (setup.experts != 0) banks.emplace_back(setup, setup.hidden, setup.intermediate);
+    while (banks.size() < copies) banks.emplace_back(setup, setup.type, setup.intermediate, setup.hidden);
+    if (setup.experts != 0) banks.emplace_back(setup, setup.down_type, setup.hidden, setup.intermediate);
     serve(setup, banks, backend);
 }

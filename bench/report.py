@@ -20,14 +20,15 @@ class Case:
     ms: float
     peer: str
     peer_ms: float
+    ratio: float  # of the two times in the same round
     gbps: float
     gflops: float
     read_ceiling: float
     arithmetic_ceiling: float
 
     @property
-    def ratio(self) -> float:
-        return self.peer_ms / self.ms
+    def at_a_ceiling(self) -> bool:
+        return self.gbps >= 0.9 * self.read_ceiling or self.gflops >= 0.7 * self.arithmetic_ceiling
 
 
 def _by_format(cases: list[Case]) -> dict[str, list[Case]]:
@@ -38,7 +39,11 @@ def _tokens(case: Case) -> str:
     return "1 token" if case.tokens == 1 else f"{case.tokens} tokens"
 
 
-def table(cases: list[Case], caption: str) -> str:
+def _ms(ms: float) -> str:
+    return f"{ms:.3g}" if ms < 999 else f"{ms:.0f}"
+
+
+def _table(cases: list[Case]) -> str:
     formats = _by_format(cases)
     first = formats[cases[0].format]
     rows = [["Format", *map(_tokens, first), "Best peer", f"GB/s, {_tokens(first[0])}", f"GOP/s, {_tokens(first[-1])}"]]
@@ -47,7 +52,10 @@ def table(cases: list[Case], caption: str) -> str:
         rows.append(
             [
                 format,
-                *(f"**{case.ratio:.2f}** ({case.ms:.3g} / {case.peer_ms:.3g})" for case in row),
+                *(
+                    f"**{case.ratio:.2f}**{'†' * case.at_a_ceiling} ({_ms(case.ms)} / {_ms(case.peer_ms)})"
+                    for case in row
+                ),
                 ", ".join(dict.fromkeys(case.peer for case in row)),
                 f"{row[0].gbps:.1f} ({row[0].gbps / row[0].read_ceiling:.0%})",
                 f"{row[-1].gflops:.0f} ({row[-1].gflops / row[-1].arithmetic_ceiling:.0%})",
@@ -56,35 +64,43 @@ def table(cases: list[Case], caption: str) -> str:
     means = (
         geometric_mean(min(case.ratio, RATIO_CAP) for case in same) for same in zip(*formats.values(), strict=True)
     )
-    rows.append(["Geometric mean", *(f"**{mean:.2f}**" for mean in means), "", "", ""])
-    heading = f"{caption}. Read ceiling: {median(case.read_ceiling for case in cases):.1f} GB/s.\n\n"
-    return heading + "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    if len(formats) > 3:
+        rows.append(["Geometric mean", *(f"**{mean:.2f}**" for mean in means), "", "", ""])
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
+
+
+def tables(cases: dict[str, list[Case]], caption: str) -> str:
+    ceiling = median(case.read_ceiling for some in cases.values() for case in some)
+    return f"{caption}. Read ceiling: {ceiling:.1f} GB/s.\n" + "".join(
+        f"\n### {shape}\n\n{_table(some)}" for shape, some in cases.items()
+    )
 
 
 def chart(cases: list[Case], caption: str, path: Path) -> None:
     formats = _by_format(cases)
     series = list(zip(*formats.values(), strict=True))
-    width = 0.84 / len(series)
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
     axes = figure.subplots()
     for index, same in enumerate(series):
-        places = [place + (index + 0.5) * width - 0.42 for place in range(len(formats))]
-        color = matplotlib.colormaps["Blues"](0.35 + 0.6 * index / max(len(series) - 1, 1))
-        bars = axes.bar(places, [case.ratio for case in same], width, label=_tokens(same[0]), color=color)
-        axes.bar_label(bars, fmt="%.1f", fontsize=7)
+        color = matplotlib.colormaps["viridis_r"](0.1 + 0.8 * index / max(len(series) - 1, 1))
+        axes.plot(list(formats), [case.ratio for case in same], "o", label=_tokens(same[0]), color=color, markersize=5)
     axes.axhline(1, color="black", linewidth=0.8)
-    axes.set_xticks(range(len(formats)), list(formats))
+    axes.set_yscale("log", base=2)
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.tick_params("x", labelrotation=60, labelsize=8)
+    axes.grid(color="0.92")
     axes.set_ylabel("Speed over the best peer")
     axes.set_title(caption, fontsize=9)
-    axes.margins(x=0.01, y=0.15)
+    axes.margins(x=0.015, y=0.15)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, ncols=len(series), loc="upper left", fontsize=9)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "moeq"}):
         figure.savefig(path, metadata={"Date": None})
 
 
-def write_docs(folder: Path, cases: list[Case], caption: str) -> None:
+def write_docs(folder: Path, cases: dict[str, list[Case]], caption: str) -> None:
     page = folder / "performance.md"
     text = page.read_text()
-    page.write_text(text[: text.index(BEGIN) + len(BEGIN)] + table(cases, caption) + text[text.index(END) :])
-    chart(cases, caption, folder / "performance.svg")
+    page.write_text(text[: text.index(BEGIN) + len(BEGIN)] + tables(cases, caption) + text[text.index(END) :])
+    shape = next(iter(cases))
+    chart(cases[shape], f"{shape}, {caption}", folder / "performance.svg")

@@ -3,14 +3,13 @@
 import json
 import os
 import shlex
+import signal
 import subprocess
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 UNAVAILABLE = 3  # peer_layer's exit status for a format or mode that the peer lacks
-SETTLE_SECONDS = 0.04  # OpenMP workers spin for a while after a turn
 
 
 class Timer:
@@ -30,18 +29,20 @@ class Timer:
         return self._process.returncode is None
 
     def ask(self, tokens: int) -> dict[str, Any]:
-        """Time one turn."""
+        """Time one turn. Between turns the program is stopped, or its idle workers would spin through the others'."""
+        self._process.send_signal(signal.SIGCONT)
         assert self._process.stdin is not None and self._process.stdout is not None
         with suppress(BrokenPipeError):  # its exit status says why
             self._process.stdin.write(b"%d\n" % tokens)
         for line in iter(self._process.stdout.readline, b""):
             if line.startswith(b"{"):
-                time.sleep(SETTLE_SECONDS)
+                self._process.send_signal(signal.SIGSTOP)
                 answer: dict[str, Any] = json.loads(line)
                 return answer
         raise SystemExit(f"{self.name} ended with status {self._process.wait()}")
 
     def close(self) -> None:
+        self._process.send_signal(signal.SIGCONT)
         self._process.communicate()
 
 

@@ -136,6 +136,8 @@ def test_a_gguf_file_matches_transformers(tmp_path, name):
     assert_matches(write_gguf(name, tmp_path / "m.gguf"), build(name))
 
 
+# The converter takes neither a bare backbone nor DeepSeek-V4 as transformers saves it.
+NOT_CONVERTED = {"qwen3_vl_moe", "deepseek_v4"}
 # The models have no tokenizer.
 CONVERT = """
 import runpy, sys
@@ -152,16 +154,14 @@ runpy.run_path(script, run_name="__main__")
 
 
 @pytest.mark.skipif("MOEQ_TEST_LLAMA_CPP" not in os.environ, reason="set MOEQ_TEST_LLAMA_CPP to llama.cpp's source")
-@pytest.mark.parametrize("name", IN_GGUF)
+@pytest.mark.parametrize("name", sorted(IN_GGUF.keys() - NOT_CONVERTED))
 def test_llama_cpps_conversion_matches_transformers(tmp_path, name):
-    arguments = [
-        os.environ["MOEQ_TEST_LLAMA_CPP"],
-        save(name, tmp_path),
-        "--outtype",
-        "f32",
-        "--outfile",
-        tmp_path / "m.gguf",
-    ]
+    # Keys that releases have and transformers does not save.
+    released = {"scoring_func": "sigmoid"} if IN_GGUF[name][1].get("expert_weights_norm") else {}
+    released |= {"rotary_dim": 64, "num_nextn_predict_layers": 0}
+    edit_config(save(name, tmp_path), lambda config: config.update(released | config))
+    arguments = [os.environ["MOEQ_TEST_LLAMA_CPP"], tmp_path, "--outtype", "f32", "--outfile", tmp_path / "m.gguf"]
+    arguments += ["--no-mtp"] * (name in ("qwen3_next", "qwen3_5_moe"))
     done = subprocess.run([sys.executable, "-c", CONVERT, *arguments], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-600:]
     assert_matches(tmp_path / "m.gguf", build(name))
