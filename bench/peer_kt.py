@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from safetensors.torch import save_file
@@ -46,7 +47,10 @@ def load(
         for key, tensor in parts.items()
         for expert in range(experts)
     }
-    with tempfile.TemporaryDirectory() as folder:
+    # Its wrapper asks for pinned memory, which only exists beside a GPU.
+    zeros = torch.zeros
+    unpinned = patch("torch.zeros", lambda *sizes, **options: zeros(*sizes, **options | {"pin_memory": False}))
+    with tempfile.TemporaryDirectory() as folder, unpinned:
         save_file(tensors, Path(folder, "model.safetensors"))
         wrapper = importlib.import_module("kt_kernel").KTMoEWrapper(
             0, experts, top_k, hidden, inner, None, threads, 1, folder, MOST_TOKENS, method=METHODS[format]

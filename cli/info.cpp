@@ -1,11 +1,35 @@
 #include <fmt/format.h>
 
 #include "commands.hpp"
+#include "formats/registry.hpp"
 #include "shapes.hpp"
 #include "support/system.hpp"
 #include "terminal.hpp"
 
 namespace moeq::cli {
+namespace {
+
+/// With the side scales of the default block. One for each row counts as nothing.
+double bits_per_weight(Format format) {
+    const format::SideScales& side = format.info().side_scales;
+    const double scales = side.cols > 0 ? 8.0 * size_of(side.type) / (side.rows * side.cols) : 0;
+    return 8.0 * format.block_bytes() / format.block_cols() + scales;
+}
+
+Json describe(Format format) {
+    Json devices;
+    for (const char* device : {"cpu", "cuda", "metal"}) devices[device] = supports(format, device);
+    const std::optional<int> gguf_type = format.gguf_type();
+    return {{"name", format.name()},
+            {"gguf_type", gguf_type ? Json(*gguf_type) : Json()},
+            {"block_cols", format.block_cols()},
+            {"block_bytes", format.block_bytes()},
+            {"bits_per_weight", bits_per_weight(format)},
+            {"quantize", format.info().writable()},
+            {"devices", devices}};
+}
+
+}  // namespace
 
 Report info() {
     const Context context;
@@ -14,12 +38,9 @@ Report info() {
                  {"isas", isas()},       {"devices", {"cpu"}}, {"formats", Json::array()}};
     std::vector<std::vector<std::string>> table = {{"format", "block", "bits/weight"}};
     for (const Format format : formats()) {
-        const double bits = 8.0 * format.block_bytes() / format.block_cols();
-        json["formats"].push_back({{"name", format.name()},
-                                   {"block_cols", format.block_cols()},
-                                   {"block_bytes", format.block_bytes()},
-                                   {"bits_per_weight", bits}});
-        table.push_back({format.name(), std::to_string(format.block_cols()), fmt::format("{:.2f}", bits)});
+        json["formats"].push_back(describe(format));
+        table.push_back(
+            {format.name(), std::to_string(format.block_cols()), fmt::format("{:.2f}", bits_per_weight(format))});
     }
     for (const NamedShape& shape : kShapes) {
         json["shapes"][shape.name] = {{"hidden", shape.hidden},

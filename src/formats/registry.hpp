@@ -27,6 +27,7 @@ struct FormatInfo {
     void (*encode_unit)(const format::Quantized& numbers, uint8_t* unit);
     void (*encode_value)(float value, uint8_t* to);
 
+    bool writable() const { return encoding != nullptr || encode_value != nullptr; }
     /// The position in format::All.
     int index() const;
 };

@@ -204,7 +204,7 @@ class Quantizer {
 
 Weights quantize(ConstMatrix values, Format format, int64_t experts, const QuantizeOptions& options) {
     const FormatInfo& info = format.info();
-    if (info.encoding == nullptr && info.encode_value == nullptr) {
+    if (!info.writable()) {
         fail(Status::unsupported, "moeq runs ", info.name, " and does not search its codebook: make such weights with ",
              "llama.cpp's llama-quantize, or choose q2_k, q3_k or iq4_xs");
     }

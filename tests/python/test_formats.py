@@ -80,6 +80,11 @@ def test_codebooks_are_what_their_script_prints(source_dir):
     assert printed == (source_dir / "src/formats/codebooks.hpp").read_text()
 
 
+def test_the_docs_have_the_matrix_that_its_script_prints(source_dir, build_dir):
+    script = [sys.executable, source_dir / "scripts/format_matrix.py", build_dir / "moeq"]
+    assert f"\n\n{subprocess.check_output(script, text=True)}\n" in (source_dir / "docs/formats.md").read_text()
+
+
 @settings(max_examples=150, deadline=None, derandomize=True, database=None)
 @given(st.data())
 def test_any_layer_matches_numpy(data):
