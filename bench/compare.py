@@ -29,6 +29,7 @@ NO_PEER = {"q8_1", "q8_k", "mxfp8"}
 SAME_WEIGHTS_IN_GGUF = {"mxfp4_hf": "mxfp4", "nvfp4_hf": "nvfp4"}
 TURN_SECONDS = "0.06"
 TRIAL_ROUNDS = 2
+DID_THE_WORK = 0.25  # a relative error: loose, so that a peer that is fast and inexact still counts
 OUT_OF_THE_RACE = 1.35  # a peer's mode that is this much slower than the best in every trial round is dropped
 
 
@@ -65,7 +66,7 @@ def race(ours: Timer, peers: list[Timer], format: str, tokens: int, rounds: int)
         mine.append(ours.ask(tokens))
         for peer in peers:
             answer = peer.ask(tokens)
-            if not answer["error"] < 0.05:
+            if not answer["error"] < DID_THE_WORK:
                 raise SystemExit(f"{peer.name} is wrong for {format}: its error is {answer['error']}")
             times[peer].append(answer["ms"])
         if number % 3 == 0:

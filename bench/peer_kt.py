@@ -25,7 +25,7 @@ def make_matrix(format: str, rows: int, cols: int) -> tuple[dict[str, torch.Tens
     """Its tensors, and its values."""
     if format == "int4":
         packed = torch.randint(0, 256, (rows, cols // 2), dtype=torch.uint8)
-        scales = torch.full((rows, cols // 128), 2.0**-8, dtype=torch.bfloat16)
+        scales = torch.full((rows, cols // 32), 2.0**-8, dtype=torch.bfloat16)
         values = (torch.stack([packed & 15, packed >> 4], -1).reshape(rows, cols) - 8.0) * 2.0**-8
         return {"weight_packed": packed.view(torch.int32), "weight_scale": scales}, values
     codes = (torch.randn(rows, cols) * 64).to(torch.float8_e4m3fn)
