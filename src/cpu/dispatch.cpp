@@ -53,7 +53,7 @@ std::vector<const Path*> runnable_paths() {
     return paths;
 }
 
-bool prefetches_eagerly() {
+bool prefers_two_streams() {
 #ifdef __x86_64__
     return __builtin_cpu_is("intel") != 0;
 #else

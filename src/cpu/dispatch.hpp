@@ -14,6 +14,6 @@ std::vector<const Path*> runnable_paths();
 const Path& choose_path(std::string_view name);
 
 /// Which style of Prefetcher suits this CPU.
-bool prefetches_eagerly();
+bool prefers_two_streams();
 
 }  // namespace moeq::cpu

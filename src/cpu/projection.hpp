@@ -28,7 +28,7 @@ class Projection {
                   TileRow* out) const {
         const bool expand = expands(count);
         (by_rows_ && !expand ? kernel_->multiply_rows
-                             : kernel_->multiply)({panel, next, tokens, count, expand, eager_, pack_, out});
+                             : kernel_->multiply)({panel, next, tokens, count, expand, two_streams_, pack_, out});
         if (!bank_->expert_scales.empty()) scale(bank_->expert_scales[expert], count, out);
     }
     std::string explain(int64_t tokens) const;
@@ -47,7 +47,7 @@ class Projection {
     PackBlocks pack_;
     Kernel family_;
     bool by_rows_;
-    bool eager_ = prefetches_eagerly();
+    bool two_streams_ = prefers_two_streams();
 };
 
 }  // namespace moeq::cpu

@@ -72,12 +72,15 @@ struct PanelKernel {
         return kPasses * (job.expand ? tiled : streamed) + (job.panel.packed() ? 0 : pack_ticks<F>(blocks));
     }
 
-    /// A packed panel is read in order: what to fetch during the chunk that starts at block `first`.
-    MOEQ_INLINE static Prefetcher next_chunk(const PanelProduct& job, int first, int blocks) {
-        const int end = smaller(first + kChunkBlocks, blocks);
-        const uint8_t* from = end < blocks ? job.panel.data + int64_t{end} * kPackedBlockBytes : job.next.data;
-        const int wanted = smaller(kChunkBlocks, end < blocks ? blocks - end : blocks);
-        return {from, wanted * kPackedBlockBytes, ticks(job, end - first), job.eager};
+    /// A packed panel is read in order, and then the next: what to fetch during the chunk that starts at block `first`.
+    MOEQ_INLINE static Prefetcher later_chunk(const PanelProduct& job, int first, int blocks) {
+        const int end = round_up(blocks, kChunkBlocks);
+        const int lead = round_up(ceil_div(Prefetcher::lead(job.two_streams), kPackedBlockBytes), kChunkBlocks);
+        const int later = first + smaller(lead, end);
+        const int wanted = later < end ? later : later - end;
+        return {(later < end ? job.panel : job.next).data + int64_t{wanted} * kPackedBlockBytes,
+                smaller(kChunkBlocks, blocks - wanted) * kPackedBlockBytes,
+                ticks(job, smaller(kChunkBlocks, blocks - first)), job.two_streams};
     }
 
     /// The pointers are restricted, or every store would make the compiler decode the block's scales again.
@@ -127,7 +130,7 @@ struct PanelKernel {
         const auto blocks = static_cast<int>(ceil_div(panel.cols, F::kBlockCols));
         // A source panel is read across its rows, so all of it must have arrived before its first chunk.
         Prefetcher ahead;
-        if (!panel.packed()) ahead = {job.next.data, job.next.source_bytes(), ticks(job, blocks), job.eager};
+        if (!panel.packed()) ahead = {job.next.data, job.next.source_bytes(), ticks(job, blocks), job.two_streams};
         if (F::kSideFactor != 0 && job.next.scales.data != nullptr) {
             for (int at = 0; at < kScalePrefetchBytes; at += 64) __builtin_prefetch(job.next.scales.data + at);
         }
@@ -135,7 +138,7 @@ struct PanelKernel {
             Chunk chunk{packed, int64_t{first} * F::kBlockCols, smaller(kChunkBlocks, blocks - first), nullptr,
                         nullptr};
             if (panel.packed()) {
-                ahead = next_chunk(job, first, blocks);
+                ahead = later_chunk(job, first, blocks);
                 chunk.data = panel.data + int64_t{first} * kPackedBlockBytes;
             } else {
                 job.pack(panel, first, chunk.blocks, packed, ahead);
