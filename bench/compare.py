@@ -136,7 +136,9 @@ def main() -> None:
         raise SystemExit("no peer has these formats")
 
     routing = f"Zipf routing, exponent {arguments.skew:g}" if arguments.skew else "uniform routing"
-    setting = f"{routing}{', not repacked' * arguments.no_repack}, {arguments.threads} threads"
+    setting = (
+        f"{routing}{', not repacked' * arguments.no_repack}, {arguments.threads} thread{'s' * (arguments.threads > 1)}"
+    )
     caption = f"{info['cpu']}, {info['isa']} path, {setting}"
     print(tables(cases, caption))
     if not arguments.print_only:

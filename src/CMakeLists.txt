@@ -13,6 +13,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     moeq_add_path(avx512 ${avx512_flags})
     moeq_add_path(avx512_vnni ${avx512_flags} -mavx512vnni)
     moeq_add_path(avx512_bf16 ${avx512_flags} -mavx512vnni -mavx512bf16 -mavx512vbmi)
+    moeq_add_path(avx512_gather ${avx512_flags} -mavx512vnni)
 endif()
 # Kernels spell out their unrolling and vectors, so -O3 would only cost time. GCC 12 warns of its own intrinsics.
 target_compile_options(moeq_paths PRIVATE -O2 $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)

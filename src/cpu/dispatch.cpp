@@ -1,6 +1,7 @@
 #include "cpu/dispatch.hpp"
 
 #include <cstdlib>
+#include <utility>
 
 #include "support/names.hpp"
 
@@ -30,9 +31,13 @@ std::vector<BuiltPath> detect() {
     paths = {
         {{"avx512_bf16", &kAvx512Common, {&kAvx512VnniInt8, &kAvx512Bf16, &kAvx512Float}}, bf16},
         {{"avx512_vnni", &kAvx512Common, {&kAvx512VnniInt8, nullptr, &kAvx512Float}}, vnni},
+        {{"avx512_gather", &kAvx512Common, {&kAvx512GatherInt8, nullptr, &kAvx512Float}}, vnni},
         {{"avx512", &kAvx512Common, {&kAvx512Int8, nullptr, &kAvx512Float}}, avx512},
         {{"avx2", &kAvx2Common, {&kAvx2Int8, nullptr, &kAvx2Float}}, avx2},
     };
+    // FP16 marks Sapphire Rapids and later: they gather quickly, and multiply bf16 at half their rate for f32.
+    const bool fp16 = __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 && (edx & bit_AVX512FP16) != 0;
+    if (fp16 && __builtin_cpu_is("intel")) std::swap(paths[0], paths[2]);
 #endif
     paths.push_back({{"portable", &kPortableCommon, {&kPortableInt8, nullptr, &kPortableFloat}}, true});
     return paths;
@@ -53,12 +58,11 @@ std::vector<const Path*> runnable_paths() {
     return paths;
 }
 
-bool prefers_two_streams() {
+Tuning tuning() {
 #ifdef __x86_64__
-    return __builtin_cpu_is("intel") != 0;
-#else
-    return false;
+    if (__builtin_cpu_is("intel")) return {.two_streams = true, .cheap_stream_tokens = 12};
 #endif
+    return {.two_streams = false, .cheap_stream_tokens = INT32_MAX};
 }
 
 const Path& choose_path(std::string_view name) {

@@ -13,7 +13,14 @@ std::vector<const Path*> runnable_paths();
 /// The path with this name. With no name, the one that MOEQ_ISA names, or else the best.
 const Path& choose_path(std::string_view name);
 
-/// Which style of Prefetcher suits this CPU.
-bool prefers_two_streams();
+/// What differs between the makers of CPUs, and changes no result.
+struct Tuning {
+    bool two_streams;  ///< For the Prefetcher.
+    /// ProductKernel::stream_tokens for cheap codes. AMD's cores decode them on pipes that the multiplies leave free;
+    /// Intel's have two pipes for everything.
+    int cheap_stream_tokens;
+};
+
+Tuning tuning();
 
 }  // namespace moeq::cpu

@@ -112,6 +112,7 @@ struct ProductKernel {
     void (*multiply)(const PanelProduct&);       ///< Null if the format has none in this arithmetic.
     void (*multiply_rows)(const PanelProduct&);  ///< If set, streams a source panel faster, with other rounding.
     int stream_tokens;                           ///< The most tokens for which streaming beats expanding.
+    bool cheap_codes;                            ///< Streaming stays ahead for longer: see Tuning.
 };
 
 struct PackKernel {
@@ -121,7 +122,8 @@ struct PackKernel {
 
 /// Everything that one instruction set does in one arithmetic.
 struct ArithmeticKernels {
-    const ProductKernel* products;  ///< In the order of format::All.
+    const ProductKernel* products;    ///< In the order of format::All.
+    const ArithmeticKernels* lender;  ///< Has the products that are null here. May be null.
     /// Converts a token, with zeros up to a whole step.
     void (*prepare)(const void* token, DType dtype, int64_t cols, void* out);
     void (*activate)(const Activate&);
@@ -147,7 +149,7 @@ struct Path {
 };
 
 extern const CommonKernels kPortableCommon, kAvx2Common, kAvx512Common;
-extern const ArithmeticKernels kPortableInt8, kAvx2Int8, kAvx512Int8, kAvx512VnniInt8;
+extern const ArithmeticKernels kPortableInt8, kAvx2Int8, kAvx512Int8, kAvx512VnniInt8, kAvx512GatherInt8;
 extern const ArithmeticKernels kAvx512Bf16;
 extern const ArithmeticKernels kPortableFloat, kAvx2Float, kAvx512Float;
 

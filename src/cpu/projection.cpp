@@ -21,9 +21,11 @@ Arithmetic choose_arithmetic(const Path& path, const FormatInfo& format, Precisi
 }  // namespace
 
 const ProductKernel* product_kernel(const Path& path, Arithmetic arithmetic, const FormatInfo& format) {
-    if (path.arithmetics[arithmetic] == nullptr) return nullptr;
-    const ProductKernel& kernel = path.arithmetics[arithmetic]->products[format.index()];
-    return kernel.multiply != nullptr ? &kernel : nullptr;
+    for (const ArithmeticKernels* some = path.arithmetics[arithmetic]; some != nullptr; some = some->lender) {
+        const ProductKernel& kernel = some->products[format.index()];
+        if (kernel.multiply != nullptr) return &kernel;
+    }
+    return nullptr;
 }
 
 Projection::Projection(std::shared_ptr<const Bank> bank, const Path& path, const Options& options)
@@ -34,6 +36,7 @@ Projection::Projection(std::shared_ptr<const Bank> bank, const Path& path, const
       kernel_(product_kernel(path, arithmetic_, *bank_->kernels)),
       pack_(path.common->packers[bank_->kernels->index()].blocks),
       family_(options.kernel),
+      stream_tokens_(kernel_->cheap_codes ? tuning().cheap_stream_tokens : kernel_->stream_tokens),
       by_rows_(kernel_->multiply_rows != nullptr && !bank_->packed && bank_->source.order == Layout::rows &&
                !options.batch_invariant) {}
 

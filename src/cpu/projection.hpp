@@ -36,7 +36,7 @@ class Projection {
   private:
     static void scale(float factor, int count, TileRow* out);
     bool expands(int64_t tokens) const {
-        return family_ == Kernel::automatic ? tokens > kernel_->stream_tokens : family_ == Kernel::gemm;
+        return family_ == Kernel::automatic ? tokens > stream_tokens_ : family_ == Kernel::gemm;
     }
 
     std::shared_ptr<const Bank> bank_;
@@ -46,8 +46,9 @@ class Projection {
     const ProductKernel* kernel_;
     PackBlocks pack_;
     Kernel family_;
+    int stream_tokens_;
     bool by_rows_;
-    bool two_streams_ = prefers_two_streams();
+    bool two_streams_ = tuning().two_streams;
 };
 
 }  // namespace moeq::cpu

@@ -85,6 +85,8 @@ struct AnyFormat {
     /// Rows are a multiple of this many columns. 0 for kBlockCols.
     static constexpr int kUnitCols = 0;
     static constexpr bool kExactInBf16 = false;
+    /// Of 1024 entries or more.
+    static constexpr bool kLargeCodebook = false;
     /// False for a variant of another format, which only kernels know.
     static constexpr bool kListed = true;
 };

@@ -152,6 +152,7 @@ struct IQ2_XS : Iq2Quant {
 struct IQ2_S : Iq2Quant {
     static constexpr const char* kName = "iq2_s";
     static constexpr int kGgufType = 22, kBlockBytes = 82, kGroupCols = 16;
+    static constexpr bool kLargeCodebook = true;
     static constexpr Field kFields[] = {{2, 1}, {4, 8}, {4, 8, 1}, {1, 8}, {4, 2}};
 
     static float reference(const uint8_t* block, int col) {
@@ -222,6 +223,7 @@ using Iq1Quant = CodebookQuant<kIq1Codes, 18, 9>;
 struct IQ1_S : Iq1Quant {
     static constexpr const char* kName = "iq1_s";
     static constexpr int kGgufType = 19, kBlockBytes = 50;
+    static constexpr bool kLargeCodebook = true;
     static constexpr Field kFields[] = {{2, 1}, {4, 8}, {2, 8}};
 
     static float reference(const uint8_t* block, int col) {
@@ -246,6 +248,7 @@ struct IQ1_S : Iq1Quant {
 struct IQ1_M : Iq1Quant {
     static constexpr const char* kName = "iq1_m";
     static constexpr int kGgufType = 29, kBlockBytes = 56, kGroupCols = 16;
+    static constexpr bool kLargeCodebook = true;
     static constexpr Field kFields[] = {{4, 8}, {2, 8}, {4, 2}};
 
     MOEQ_INLINE static auto d_bits(auto first, auto second) {

@@ -9,7 +9,13 @@ import subprocess
 import pytest
 
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="checks x86 instructions")
-MULTIPLIES = {"avx2": "vpmaddubsw", "avx512": "vpmaddubsw", "avx512_vnni": "vpdpbusd", "avx512_bf16": "vdpbf16ps"}
+INSTRUCTIONS = {
+    "avx2": "vpmaddubsw",
+    "avx512": "vpmaddubsw",
+    "avx512_vnni": "vpdpbusd",
+    "avx512_bf16": "vdpbf16ps",
+    "avx512_gather": "vpgatherdd",
+}
 
 
 def exported(path, *flags):
@@ -25,15 +31,15 @@ def test_a_path_shares_no_code_and_baseline_code_has_no_avx(build_dir):
     for path in (build_dir / "src").rglob("*.o"):
         code = subprocess.check_output(["objdump", "--disassemble", "--no-show-raw-insn", path], text=True)
         name = path.name.removesuffix(".cpp.o")
-        if name in MULTIPLIES:
+        if name in INSTRUCTIONS:
             seen.add(name)
             assert exported(path) == []
-            assert MULTIPLIES[name] in code
+            assert INSTRUCTIONS[name] in code
             assert ("%zmm" in code) == name.startswith("avx512")
             assert name.startswith("avx512_") or not re.search("vpdpbusd|vdpbf16ps|vperm(i2|t2)?b", code)
         else:
             assert not re.search(r"\tv\w+ +\S*%[xyz]mm", code), path
-    assert seen == set(MULTIPLIES)
+    assert seen == set(INSTRUCTIONS)
 
 
 @x86_only

@@ -7,7 +7,6 @@ namespace {
 
 /// Adds byte products straight into 32 bits, so that no code is too wide: Cascade Lake and Zen 4 onwards.
 struct Avx512Vnni : Avx512 {
-    /// The multipliers are the bottleneck, and the other pipes have time to split nibbles.
     static constexpr bool kStreamsCheapCodes = true;
     static constexpr int kMaxCode = 255;
     static constexpr int depth(int /*max_code*/) { return INT32_MAX; }

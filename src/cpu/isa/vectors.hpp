@@ -46,7 +46,10 @@ MOEQ_INLINE Vectors<4>::U32 load_entries(const uint16_t (&table)[Size], Vectors<
 struct PairwiseDot {
     /// Two products of this and 127 just fit.
     static constexpr int kMaxCode = 128;
-    /// Whether decoding kCheapCodes again for each tile beats expanding them.
+    /// Where this is false, the path borrows the format's kernel from another.
+    template <class F>
+    static constexpr bool kHasKernel = true;
+    /// Whether decoding kCheapCodes again for each tile can beat expanding them.
     static constexpr bool kStreamsCheapCodes = false;
     /// Whether a block's steps are worth the time that it takes to compile each apart.
     static constexpr bool kUnrollsSteps = true;

@@ -75,7 +75,7 @@ struct FloatProduct {
     template <class F>
     static constexpr int kStreamTokens = F::kInteger ? 1 : kTile.stream_tokens;
     template <class F>
-    static constexpr bool kAlwaysStreams = false;
+    static constexpr bool kCheapCodes = false;
 
     template <class W>
     static constexpr int kTicksPerBlock = W::kBlockCols / W::kSpanCols;

@@ -96,7 +96,7 @@ struct Int8Product {
     template <class F>
     static constexpr int kStreamTokens = F::kCodebook ? smaller(kTile.stream_tokens, 2) : kTile.stream_tokens;
     template <class F>
-    static constexpr bool kAlwaysStreams = Isa::kStreamsCheapCodes && F::kCheapCodes;
+    static constexpr bool kCheapCodes = Isa::kStreamsCheapCodes && F::kCheapCodes;
 
     /// The exact products of one group of a step.
     template <class W, int Tokens>

@@ -21,9 +21,10 @@ template <class Isa, Arithmetic A, class F>
 constexpr ProductKernel product_kernel() {
     using Product = std::conditional_t<A == kInt8, Int8Product<Isa>, FloatProduct<Isa, A>>;
     ProductKernel kernel{};
-    if constexpr (Product::template kTakes<F>) {
+    if constexpr (Isa::template kHasKernel<F> && Product::template kTakes<F>) {
         kernel.multiply = PanelKernel<Isa, Product, F>::multiply;
-        kernel.stream_tokens = Product::template kAlwaysStreams<F> ? INT32_MAX : Product::template kStreamTokens<F>;
+        kernel.stream_tokens = Product::template kStreamTokens<F>;
+        kernel.cheap_codes = Product::template kCheapCodes<F>;
         if constexpr (!F::kInteger) kernel.multiply_rows = RowKernel<Isa, Product, F>::multiply;
     }
     return kernel;
@@ -40,8 +41,9 @@ struct Tables<Isa, format::List<F...>> {
     static constexpr ProductKernel kProducts[] = {product_kernel<Isa, A, KernelsOf<F>>()...};
 
     template <Arithmetic A>
-    static constexpr ArithmeticKernels arithmetic() {
-        return {kProducts<A>, Rows::template prepare<A>, Rows::template activate<A>, Ceilings<Isa>::template spin<A>};
+    static constexpr ArithmeticKernels arithmetic(const ArithmeticKernels* lender = nullptr) {
+        return {kProducts<A>, lender, Rows::template prepare<A>, Rows::template activate<A>,
+                Ceilings<Isa>::template spin<A>};
     }
 
     /// A template, so that it is only instantiated where it is used.
