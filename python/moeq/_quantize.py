@@ -48,7 +48,7 @@ def quantize(
 
 @dataclass(frozen=True)
 class QuantizedActivations:
-    """values = codes * the `scales` of their block * the `row_scales` of their token. What a precision lacks is None."""
+    """values = codes * the `scales` of their block * the `row_scales` of their token. A part not in use is None."""
 
     codes: NDArray[Any]
     """[..., cols]; for FP4, bytes of two codes with the even column low."""

@@ -167,6 +167,14 @@ void check_expert_count(const RouterConfig& c, int64_t experts) {
     require(c.top_k <= candidates, "top_k is ", c.top_k, ", and there are ", candidates, " experts to choose from");
 }
 
+void check_arrays(const RouterConfig& config, ConstMatrix logits, ConstMatrix ids, Matrix weights) {
+    check_floats("logits", logits, kAny, kAny);
+    check_expert_count(config, logits.cols);
+    check_integers("ids", ids, logits.rows, config.top_k);
+    check_floats("weights", weights, logits.rows, config.top_k);
+    check_overlap("weights", weights, "logits", logits);
+}
+
 }  // namespace
 
 void check_routing(const RouterConfig& config, int64_t experts) {
@@ -186,12 +194,8 @@ Router::Router(RouterConfig config, const Options& options) : state_(new State{s
 void Router::operator()(ConstMatrix logits, Matrix ids, Matrix weights, const CallOptions& call) const {
     Stopwatch watch(call.times);
     check_call(call);
-    check_floats("logits", logits, kAny, kAny);
-    check_expert_count(config(), logits.cols);
-    check_integers("ids", ids, logits.rows, config().top_k);
-    check_floats("weights", weights, logits.rows, config().top_k);
+    check_arrays(config(), logits, ids, weights);
     check_overlap("ids", ids, "logits", logits);
-    check_overlap("weights", weights, "logits", logits);
     check_apart("ids and weights", ids, weights);
 
     for_each_token(state_->context.state().cpu, logits, [&](int64_t t, std::span<float> row, float* spare) {
@@ -203,11 +207,7 @@ void Router::operator()(ConstMatrix logits, Matrix ids, Matrix weights, const Ca
 void Router::weigh(ConstMatrix logits, ConstMatrix ids, Matrix weights, const CallOptions& call) const {
     Stopwatch watch(call.times);
     check_call(call);
-    check_floats("logits", logits, kAny, kAny);
-    check_expert_count(config(), logits.cols);
-    check_integers("ids", ids, logits.rows, config().top_k);
-    check_floats("weights", weights, logits.rows, config().top_k);
-    check_overlap("weights", weights, "logits", logits);
+    check_arrays(config(), logits, ids, weights);
     check_overlap("weights", weights, "ids", ids);
     check_ids(ids, logits.cols);
     for_each_token(state_->context.state().cpu, logits, [&](int64_t t, std::span<float> row, float* /*spare*/) {
