@@ -8,6 +8,7 @@ import json
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -48,7 +49,7 @@ def load(
         for expert in range(experts)
     }
     # Its wrapper asks for pinned memory, which only exists beside a GPU.
-    zeros = torch.zeros
+    zeros: Callable[..., torch.Tensor] = torch.zeros
     unpinned = patch("torch.zeros", lambda *sizes, **options: zeros(*sizes, **options | {"pin_memory": False}))
     with tempfile.TemporaryDirectory() as folder, unpinned:
         save_file(tensors, Path(folder, "model.safetensors"))
