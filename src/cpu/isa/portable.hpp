@@ -9,7 +9,7 @@ namespace {
 /// 128-bit generic vectors, which the compiler lowers to whatever the architecture always has.
 struct Portable : Vectors<4>, PairwiseDot {
     static constexpr TileShape kInt8Tile{2, 2, 1}, kFloatTile{2, 4, 1};
-    static constexpr bool kUnrollsSteps = false;
+    static constexpr bool kUnrollsSteps = false, kFusesMultiplyAdd = false;
 
     /// Sums of byte products, on their way to 32 bits.
     using Partial = int16_t __attribute__((vector_size(16)));

@@ -53,6 +53,8 @@ struct PairwiseDot {
     static constexpr bool kStreamsCheapCodes = false;
     /// Whether a block's steps are worth the time that it takes to compile each apart.
     static constexpr bool kUnrollsSteps = true;
+    /// Whether fma() rounds only once.
+    static constexpr bool kFusesMultiplyAdd = true;
     /// How many results of `dot` can be added before `widen`.
     static constexpr int depth(int max_code) { return kMaxCode / max_code; }
 };

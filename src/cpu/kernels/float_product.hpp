@@ -42,8 +42,11 @@ struct PackedValues {
             const auto scale = F::scale(b, span, index / F::kGroupCols);
             if constexpr (F::kZero == format::kHasBias) {
                 return as<U32>(Isa::fma(code, scale, F::bias(b, span, index / F::kGroupCols)));
-            } else {
+            } else if constexpr (Isa::kFusesMultiplyAdd) {
                 return as<U32>(Isa::fma(code, scale, scale * float{-F::kZero}));
+            } else {
+                // Two roundings would show with a scale as wide as Q8_K's.
+                return as<U32>((code - float{F::kZero}) * scale);
             }
         } else {
             return as<U32>(F::value(b, index));
