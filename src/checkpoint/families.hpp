@@ -21,6 +21,13 @@ enum Trait : unsigned {
     kSquaredReluOnly = 128,  ///< No gate.
 };
 
+struct FusedNames {
+    const char* gate_up;
+    const char* down;
+};
+/// Granite's experts as released, and its shared expert always.
+inline constexpr FusedNames kInputAndOutput = {"input_linear.weight", "output_linear.weight"};
+
 /// The names of tensors in safetensors, after `layers.N.` and `block`.
 struct TensorNames {
     const char* block;
@@ -31,31 +38,41 @@ struct TensorNames {
     const char* up = "up_proj";
     const char* down = "down_proj";
     /// In their place, whole names of tensors that hold all the experts.
-    const char* fused_gate_up = "experts.gate_up_proj";
-    const char* fused_down = "experts.down_proj";
+    FusedNames fused = {"experts.gate_up_proj", "experts.down_proj"};
     /// After `layers.N.` alone.
     const char* shared = nullptr;
+    /// The names that transformers gives them in memory, and saves with `save_original_format=False`, if others.
+    const TensorNames* in_memory = nullptr;
 };
 
 inline constexpr TensorNames kQwenNames = {.block = "mlp.", .shared = "mlp.shared_expert."};
 inline constexpr TensorNames kDeepSeekNames = {.block = "mlp.", .shared = "mlp.shared_experts."};
-inline constexpr TensorNames kNemotronNames = {.block = "mixer.", .shared = "mixer.shared_experts."};
+inline constexpr TensorNames kNemotronNames = {
+    .block = "mixer.", .fused = {"experts.up_proj", "experts.down_proj"}, .shared = "mixer.shared_experts."};
 inline constexpr TensorNames kGptOssNames = {.block = "mlp.", .router = "router"};
 inline constexpr TensorNames kLlama4Names = {
     .block = "feed_forward.", .router = "router", .shared = "feed_forward.shared_expert."};
-inline constexpr TensorNames kMixtralNames = {
-    .block = "block_sparse_moe.", .selection_bias = "e_score_correction_bias", .gate = "w1", .up = "w3", .down = "w2"};
+inline constexpr TensorNames kMixtralInMemory = {.block = "mlp.", .selection_bias = "e_score_correction_bias"};
+inline constexpr TensorNames kMixtralNames = {.block = "block_sparse_moe.",
+                                              .selection_bias = "e_score_correction_bias",
+                                              .gate = "w1",
+                                              .up = "w3",
+                                              .down = "w2",
+                                              .in_memory = &kMixtralInMemory};
 inline constexpr TensorNames kDeepSeekV4Names = {.block = "ffn.",
                                                  .selection_bias = "gate.bias",
                                                  .gate = "w1",
                                                  .up = "w3",
                                                  .down = "w2",
-                                                 .shared = "ffn.shared_experts."};
+                                                 .shared = "ffn.shared_experts.",
+                                                 .in_memory = &kDeepSeekNames};
+inline constexpr TensorNames kGraniteInMemory = {
+    .block = "block_sparse_moe.", .router = "router", .shared = "shared_mlp."};
 inline constexpr TensorNames kGraniteNames = {.block = "block_sparse_moe.",
                                               .router = "router.layer",
-                                              .fused_gate_up = "input_linear.weight",
-                                              .fused_down = "output_linear.weight",
-                                              .shared = "shared_mlp."};
+                                              .fused = kInputAndOutput,
+                                              .shared = "shared_mlp.",
+                                              .in_memory = &kGraniteInMemory};
 
 struct Family {
     const char* name;

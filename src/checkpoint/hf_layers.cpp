@@ -1,5 +1,6 @@
 #include "checkpoint/hf_layers.hpp"
 
+#include <algorithm>
 #include <charconv>
 
 #include "checkpoint/hf_matrices.hpp"
@@ -19,10 +20,11 @@ constexpr const char* kLayerPrefixes[] = {"model.layers.",
 /// Collects the tensors of one layer.
 class LayerReader {
   public:
-    LayerReader(const Tensors& tensors, const Config& config, std::string prefix, Keeper keeper)
+    LayerReader(const Tensors& tensors, const Config& config, const TensorNames& names, std::string prefix,
+                Keeper keeper)
         : config_(config),
           family_(*config.family),
-          names_(*family_.names),
+          names_(names),
           prefix_(std::move(prefix)),
           block_(prefix_ + names_.block),
           keeper_(std::move(keeper)),
@@ -32,8 +34,8 @@ class LayerReader {
         LayerWeights layer{.owner = keeper_.owner()};
         read_router(layer);
         layer.experts = {.activation = config_.activation, .weight_before_expert = family_.has(kWeightBefore)};
-        if (matrices_.codes_of(block_ + names_.fused_down) != nullptr) {
-            read_fused(layer, block_, config_.experts);
+        if (matrices_.codes_of(block_ + names_.fused.down) != nullptr) {
+            read_fused(layer, block_, names_.fused, config_.experts);
         } else {
             read_separate(layer, [&](const char* name, int64_t rows, int64_t cols) {
                 return matrices_.read_each(block_ + "experts.", concat(".", name, ".weight"), rows, cols);
@@ -73,19 +75,23 @@ class LayerReader {
         into.down = read_one(names_.down, config_.hidden, into.up.shape.rows);
     }
 
-    void read_fused(auto& into, const std::string& prefix, int64_t experts) {
-        const std::string gate_up = prefix + names_.fused_gate_up;
-        const std::string down = prefix + names_.fused_down;
+    void read_fused(auto& into, const std::string& prefix, const FusedNames& names, int64_t experts) {
+        const std::string gate_up = prefix + names.gate_up;
+        const std::string down = prefix + names.down;
         // [E, H, 2 I] with [E, I, H] can never be taken for [E, 2 I, H] with [E, H, I].
         const Tensor* codes = matrices_.codes_of(gate_up);
         const std::vector<int64_t>& down_shape = matrices_.codes_of(down)->shape;
         const bool transposed = codes != nullptr && down_shape.size() == 3 && down_shape[2] == config_.hidden &&
                                 codes->shape == std::vector{experts, config_.hidden, 2 * down_shape[1]};
         const Weights both = matrices_.read(gate_up, experts, kAny, config_.hidden, transposed);
-        blame(*codes->file, "tensor " + quote(codes->name), [&] {
-            into.gate = half_of(both, 0, family_.has(kOpenAiSwiglu));
-            into.up = half_of(both, 1, family_.has(kOpenAiSwiglu));
-        });
+        if (family_.has(kSquaredReluOnly)) {
+            into.up = both;
+        } else {
+            blame(*codes->file, "tensor " + quote(codes->name), [&] {
+                into.gate = half_of(both, 0, family_.has(kOpenAiSwiglu));
+                into.up = half_of(both, 1, family_.has(kOpenAiSwiglu));
+            });
+        }
         into.down = matrices_.read(down, experts, config_.hidden, into.up.shape.rows, transposed);
     }
 
@@ -93,19 +99,19 @@ class LayerReader {
         const auto bias_of = [&](const char* name, int64_t rows) {
             return matrices_.floats(concat(block_, name, "_bias"), {config_.experts, rows}, true);
         };
-        const std::vector<float> both = bias_of(names_.fused_gate_up, 2 * layer.up.shape.rows);
+        const std::vector<float> both = bias_of(names_.fused.gate_up, 2 * layer.up.shape.rows);
         std::vector<float> halves[2];
         for (size_t i = 0; i < both.size(); ++i) halves[i % 2].push_back(both[i]);
         layer.experts.gate_bias = keeper_.keep(std::move(halves[0]));
         layer.experts.up_bias = keeper_.keep(std::move(halves[1]));
-        layer.experts.down_bias = keeper_.keep(bias_of(names_.fused_down, config_.hidden));
+        layer.experts.down_bias = keeper_.keep(bias_of(names_.fused.down, config_.hidden));
     }
 
     void read_shared(LayerWeights& layer, const std::string& prefix) {
         SharedExpert shared{.activation = config_.activation};
-        const bool fused = matrices_.codes_of(prefix + names_.fused_down) != nullptr;
+        const bool fused = matrices_.codes_of(prefix + kInputAndOutput.down) != nullptr;
         if (fused) {
-            read_fused(shared, prefix, 0);
+            read_fused(shared, prefix, kInputAndOutput, 0);
         } else if (config_.has_shared_expert || matrices_.codes_of(concat(prefix, names_.down, ".weight")) != nullptr) {
             read_separate(shared, [&](const char* name, int64_t rows, int64_t cols) {
                 return matrices_.read(concat(prefix, name, ".weight"), 0, rows, cols);
@@ -128,6 +134,14 @@ class LayerReader {
     MatrixReader matrices_;
 };
 
+/// The router's name tells which of a family's two sets of names a folder has.
+const TensorNames& names_in_use(const TensorNames& released, const Tensors& tensors) {
+    if (released.in_memory == nullptr) return released;
+    const std::string router = concat(".", released.in_memory->block, released.in_memory->router, ".weight");
+    const bool renamed = std::ranges::any_of(tensors, [&](const auto& named) { return named.first.ends_with(router); });
+    return renamed ? *released.in_memory : released;
+}
+
 class Layers : public LayerSource {
   public:
     explicit Layers(const std::filesystem::path& folder) : config_(folder) {
@@ -139,6 +153,7 @@ class Layers : public LayerSource {
             tensor.refuse("is from ktransformers' conversion for AMX, whose layout is its own; ",
                           "open the checkpoint that it was made from, which moeq needs no conversion of");
         }
+        names_ = &names_in_use(*family->names, tensors_);
         for (const char* prefix : kLayerPrefixes) {
             if (numbers.empty()) find_layers(prefix);
         }
@@ -147,13 +162,13 @@ class Layers : public LayerSource {
     }
 
     LayerWeights read(int number, Depth depth) const override {
-        return LayerReader(tensors_, config_, concat(prefix_, number, "."), Keeper(*this, depth)).read();
+        return LayerReader(tensors_, config_, *names_, concat(prefix_, number, "."), Keeper(*this, depth)).read();
     }
 
   private:
     /// Layers past the count predict further tokens, and are no part of the model's own pass.
     void find_layers(const std::string& prefix) {
-        const TensorNames& names = *family->names;
+        const TensorNames& names = *names_;
         const std::string marks[] = {concat(".", names.block, names.router, "."), concat(".", names.block, "experts.")};
         std::set<int> found;
         for (auto at = tensors_.lower_bound(prefix); at != tensors_.end() && at->first.starts_with(prefix); ++at) {
@@ -170,6 +185,7 @@ class Layers : public LayerSource {
 
     Config config_;
     Tensors tensors_;
+    const TensorNames* names_;
     std::string prefix_;
 };
 

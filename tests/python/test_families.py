@@ -53,7 +53,7 @@ def test_a_folder_matches_transformers(tmp_path, cli, name):
     assert " 0 failed" in cli("verify", tmp_path, "--isa", moeq.isas()[0]).stdout
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen2_moe", "deepseek_v3", "granitemoe"])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_a_folder_with_the_names_that_transformers_uses_in_memory(tmp_path, name):
     build(name).save_pretrained(tmp_path, save_original_format=False)
     assert_matches(tmp_path, build(name))
