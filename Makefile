@@ -1,7 +1,7 @@
 # Shortcuts around the CMake presets. On Debian and Ubuntu each target installs what it is missing.
 
 BUILD_PACKAGES := ca-certificates cmake g++ libcli11-dev libfmt-dev ninja-build nlohmann-json3-dev
-TEST_PACKAGES := git libgmock-dev libgtest-dev pkg-config python3-dev python3-venv qemu-user
+TEST_PACKAGES := ccache git libgmock-dev libgtest-dev pkg-config python3-dev python3-venv qemu-user
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := .venv/bin
 # clang-tidy brings no omp.h, and GCC's uses a form of an attribute that it does not know.
@@ -27,8 +27,13 @@ venv: .venv/installed
 .venv/installed: requirements-dev.txt
 	@scripts/install-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES)
 	python3 -m venv .venv
-	$(BIN)/pip install --quiet -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
 	touch $@
+
+# The kernels take minutes to compile. With these, the test that builds a wheel reuses them.
+dev test lint: export CMAKE_CXX_COMPILER_LAUNCHER := ccache
+dev test: export CCACHE_BASEDIR := $(CURDIR)
+test: export CMAKE_ARGS := $(CMAKE_FLAGS)
 
 dev: venv
 	cmake --preset dev $(CMAKE_FLAGS)
