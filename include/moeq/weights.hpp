@@ -107,7 +107,7 @@ struct MOEQ_API Weights {
     /// The bytes of one expert.
     std::span<const std::byte> expert(int64_t index) const;
     /// Writes one expert's bytes in `Layout::rows`, with no gaps.
-    void copy_rows(int64_t expert, std::span<std::byte> out) const;
+    void copy_rows(int64_t index, std::span<std::byte> out) const;
     /// Decodes everything into `out`, [experts, rows, cols].
     void dequantize(std::span<float> out) const;
     /// Decodes one expert's rows from `first_row` on, as many as `out` holds.

@@ -135,11 +135,12 @@ class LayerReader {
 };
 
 /// The router's name tells which of a family's two sets of names a folder has.
-const TensorNames& names_in_use(const TensorNames& released, const Tensors& tensors) {
-    if (released.in_memory == nullptr) return released;
-    const std::string router = concat(".", released.in_memory->block, released.in_memory->router, ".weight");
+const TensorNames* names_in_use(const Family& family, const Tensors& tensors) {
+    const TensorNames* in_memory = family.names->in_memory;
+    if (in_memory == nullptr) return family.names;
+    const std::string router = concat(".", in_memory->block, in_memory->router, ".weight");
     const bool renamed = std::ranges::any_of(tensors, [&](const auto& named) { return named.first.ends_with(router); });
-    return renamed ? *released.in_memory : released;
+    return renamed ? in_memory : family.names;
 }
 
 class Layers : public LayerSource {
@@ -153,7 +154,7 @@ class Layers : public LayerSource {
             tensor.refuse("is from ktransformers' conversion for AMX, whose layout is its own; ",
                           "open the checkpoint that it was made from, which moeq needs no conversion of");
         }
-        names_ = &names_in_use(*family->names, tensors_);
+        names_ = names_in_use(*family, tensors_);
         for (const char* prefix : kLayerPrefixes) {
             if (numbers.empty()) find_layers(prefix);
         }

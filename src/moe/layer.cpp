@@ -228,7 +228,8 @@ std::string Layer::explain(int64_t tokens) const {
     const int64_t chunk = state_->chunk_tokens(std::clamp<int64_t>(tokens, 0, INT32_MAX));
     std::string text = concat("router: ", state_->logits.explain(chunk), "\n",
                               experts().explain(ceil_div(chunk * state_->top_k(), experts().num_experts())));
-    std::istringstream lines(state_->shared ? state_->shared->explain(chunk) : "");
+    const std::optional<Experts>& shared = state_->shared;
+    std::istringstream lines(shared ? shared->explain(chunk) : "");
     for (std::string line; std::getline(lines, line);) text += "\nshared " + line;
     return text;
 }

@@ -132,8 +132,8 @@ class Quantizer {
             const Group whole{scratch.row, &importance_[expert * values_.cols % std::ssize(importance_)]};
             uint8_t* out = storage_->data.data() + row * row_bytes_;
             const bool finite = std::ranges::all_of(scratch.row, [](float value) { return std::isfinite(value); });
-            if (finite &&
-                (fitter_ ? write_integers(band, whole, scratch.codes, out) : write_floats(band, scratch.row, out))) {
+            if (finite && (fitter_ ? write_integers(*fitter_, band, whole, scratch.codes, out)
+                                   : write_floats(band, scratch.row, out))) {
                 continue;
             }
             scratch.failed_row = row;
@@ -170,11 +170,12 @@ class Quantizer {
         return std::ranges::all_of(row, [](float value) { return std::isfinite(value); });
     }
 
-    bool write_integers(int64_t band, const Group& row, std::vector<int>& codes, uint8_t* out) const {
+    bool write_integers(const Fitter& fitter, int64_t band, const Group& row, std::vector<int>& codes,
+                        uint8_t* out) const {
         const bool apart = weights_.format.has_block_scales();
         for (int64_t group = 0; apart && group < groups_; ++group) {
             const int64_t first = group * block_.cols;
-            const float scale = fitter_->fit_group(row.part(first, end_of(group) - first), &codes[first]).scale;
+            const float scale = fitter.fit_group(row.part(first, end_of(group) - first), &codes[first]).scale;
             if (!std::isfinite(scale)) return false;
             store_scale(scale_at(band, group), weights_.scales.type, scale);
         }
@@ -182,7 +183,7 @@ class Quantizer {
         format::Quantized numbers{};
         for (int64_t col = 0; col < values_.cols; col += info_.unit_cols, out += bytes) {
             if (apart) std::copy_n(&codes[col], info_.unit_cols, numbers.codes);
-            if (!apart && !fitter_->fit_block(row.part(col, info_.unit_cols), numbers)) return false;
+            if (!apart && !fitter.fit_block(row.part(col, info_.unit_cols), numbers)) return false;
             info_.encode_unit(numbers, out);
         }
         return true;
