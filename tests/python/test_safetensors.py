@@ -306,6 +306,15 @@ def test_a_config_as_people_save_it(simple):
             assert np.array_equal(moeq.Checkpoint(path).layer(0)(X), simple.y)
 
 
+def test_a_config_with_the_infinities_that_python_writes(simple):
+    unused = {"note": 'a " NaN \\', "time_step_limit": [0.0, np.inf], "others": [-np.inf, np.nan]}
+    (simple.folder / "config.json").write_text(json.dumps(unused | CONFIG))
+    assert np.array_equal(moeq.Checkpoint(simple.folder).layer(0)(X), simple.y)
+    (simple.folder / "config.json").write_text(json.dumps(CONFIG | {"hidden_size": np.inf}))
+    with pytest.raises(moeq.FileFormatError, match="hidden_size must be an integer"):
+        moeq.Checkpoint(simple.folder)
+
+
 @pytest.mark.parametrize("prefix", ["model.language_model.", "language_model.model.", ""])
 def test_other_prefixes_and_a_prediction_layer(simple, prefix):
     renamed = {name.replace("model.", prefix): tensor for name, tensor in simple.tensors.items()}
