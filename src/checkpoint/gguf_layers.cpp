@@ -200,13 +200,20 @@ Layers::Layers(const std::filesystem::path& any_shard) : model_(any_shard) {
     family = &find_family(first());
     if (first().integer(key("expert_count")).value_or(0) == 0)
         files[0].reject("is a dense model: it has no expert_count");
+    if (first().integer(key("moe_latent_size")) > 0)
+        files[0].refuse("has a moe_latent_size, and moeq does not run latent experts");
     hidden_ = count("embedding_length", INT32_MAX);
     experts_ = count("expert_count", INT32_MAX);
 
     const int64_t all_blocks = count("block_count", kMaxBlocks);
     // The last blocks may predict further tokens, and are no part of the model's own pass.
-    const int64_t blocks =
+    int64_t blocks =
         all_blocks - std::clamp<int64_t>(first().integer(key("nextn_predict_layers")).value_or(0), 0, all_blocks);
+    // Some files of DeepSeek-V4 keep that key, and neither hold nor count such a block.
+    if (std::string_view(family->name) == "deepseek4" &&
+        !model_.tensors().contains(block_prefix(static_cast<int>(blocks)) + "nextn.eh_proj.weight")) {
+        blocks = all_blocks;
+    }
     for (int number = 0; number < blocks; ++number) {
         const auto has = [&](const char* name) { return model_.tensors().contains(block_prefix(number) + name); };
         if (has("ffn_gate_inp.weight") || has("ffn_down_exps.weight")) numbers.push_back(number);

@@ -1,5 +1,7 @@
 #include "checkpoint/hf_config.hpp"
 
+#include <algorithm>
+
 #include "support/names.hpp"
 
 namespace moeq::hf {
@@ -203,6 +205,8 @@ Config::Config(const std::filesystem::path& folder) : file(open_config(folder)) 
     if (type.empty()) file.reject("has no model_type");
     if (type.ends_with("_text")) type.resize(type.size() - 5);
     family = &known(model, kHuggingFaceFamilies, "model_type", type);
+    if (model.integer("moe_latent_size") > 0)
+        file.refuse("has a moe_latent_size, and moeq does not run latent experts");
 
     // Nemotron-H lists its layers instead.
     layers = model.find("layers_block_type") != nullptr ? kMaxLayers : model.count({"num_hidden_layers"}, kMaxLayers);

@@ -60,8 +60,8 @@ void attach_scales(Weights& weights, const Tensor& tensor, bool transposed) {
     weights.scales.col_stride = rows * weights.scales.row_stride;
 }
 
-int nibble(const Tensor& tensor, int64_t word, int64_t index) {
-    return (std::to_integer<int>(tensor.data[4 * word + index / 2]) >> (index % 2 * 4)) & 15;
+int nibble(const Tensor& tensor, int64_t word, int64_t index, uint32_t added_to_word = 0) {
+    return static_cast<int>((load<uint32_t>(&tensor.data[4 * word]) + added_to_word) >> (4 * index) & 15);
 }
 
 /// [rows, groups], from `zero(row, group)`.
@@ -170,6 +170,10 @@ void MatrixReader::read_fp4(const std::string& name, const Tensor& codes, Parts&
     Weights& weights = parts.weights;
     const Tensor* scales = find_scales(name);
     if (scales == nullptr) codes.reject("has no scales beside it");
+    // Only the scales tell FP4 from int4, except under DeepSeek-V4's quant_method.
+    if (size_of(scale_type(*scales)) != 1 && config_.quantization.method != "fp8") {
+        codes.refuse("has two codes in a byte and ", quote(scales->dtype), " scales, which is neither MXFP4 nor NVFP4");
+    }
     weights.format = scale_type(*scales) == ScaleType::e4m3 ? "nvfp4_hf" : "mxfp4_hf";
     attach_scales(weights, *scales, false);
     if (scale_type(*scales) != ScaleType::e4m3) return;
@@ -239,9 +243,10 @@ void MatrixReader::read_gptq_or_awq(const std::string& name, const Tensor& codes
     const int64_t words = ceil_div(grid.rows, 8);
     expect(zeros, {grid.cols, words}, "I32");
     if (!keeper_.reads_data()) return;
-    const int lost = !awq && quantization.zeros_less_one ? 1 : 0;
+    // GPTQModel takes the ones off a whole word, so a zero point of 0 borrows from its neighbour.
+    const uint32_t lost = !awq && quantization.zeros_less_one ? 0x11111111 : 0;
     parts.zero_points = unpack_zeros(grid, [&](int64_t r, int64_t g) {
-        return nibble(zeros, g * words + r / 8, awq ? r % 2 * 4 + r % 8 / 2 : r % 8) + lost;
+        return nibble(zeros, g * words + r / 8, awq ? r % 2 * 4 + r % 8 / 2 : r % 8, lost);
     });
 }
 

@@ -1,6 +1,8 @@
 #include "checkpoint/safetensors.hpp"
 
 #include <algorithm>
+#include <iomanip>
+#include <regex>
 #include <set>
 
 #include "support/arithmetic.hpp"
@@ -63,7 +65,8 @@ void add_tensors(const MappedFile& file, Tensors& all) {
     check_not_a_pointer(file);
     const std::span<const std::byte> bytes = file.bytes();
     const uint64_t length = bytes.size() > 8 ? load<uint64_t>(bytes.data()) : 0;
-    if (length == 0 || length > kMaxJsonBytes) file.reject("is not a safetensors file");
+    if (length == 0 || length > kMaxJsonBytes)
+        file.reject("is not a safetensors file with a header of at most ", kMaxJsonBytes, " bytes");
     if (length > bytes.size() - 8) file.reject("is cut short inside its header");
     const Json header = parse_object(file, bytes.subspan(8, length));
     MappedFile::release(bytes.first(8 + length));
@@ -107,6 +110,20 @@ std::set<std::string> names_in_index(const MappedFile& index) {
     return names;
 }
 
+/// Adds the rest of a series such as `model-00002-of-00005.safetensors`, so that a missing shard is noticed.
+void add_series(const std::string& name, std::set<std::string>& names) {
+    static const std::regex numbered(R"((.*-)(\d{5})(-of-(\d{5})\.safetensors))");
+    std::smatch parts;
+    if (!std::regex_match(name, parts, numbered)) return;
+    // A series that starts at 0 may end at either count - 1 or count.
+    const int count = std::stoi(parts[4]);
+    const auto shard = [&](int number) {
+        return concat(parts.str(1), std::setfill('0'), std::setw(5), number, parts.str(3));
+    };
+    for (int number = 1; number < count; ++number) names.insert(shard(number));
+    if (!names.contains(shard(0))) names.insert(shard(count));
+}
+
 }  // namespace
 
 Json parse_object(const MappedFile& file, std::span<const std::byte> text) {
@@ -135,6 +152,7 @@ std::vector<MappedFile> open_shards(const std::filesystem::path& folder) {
             const std::string name = entry.path().filename();
             if (name.ends_with(".safetensors") && !name.starts_with(".")) names.insert(name);
         }
+        if (!names.empty()) add_series(std::string(*names.rbegin()), names);
     }
     if (names.empty()) fail(Status::bad_file, printable(folder.native()), ": has no .safetensors files");
     std::vector<MappedFile> shards;

@@ -104,12 +104,12 @@ GGUF_NAMES = {
 }
 
 
-def write_gguf(name, path):
+def write_gguf(name, path, more_keys=None, more_tensors=()):
     architecture, keys = IN_GGUF[name]
     writer = gguf.GGUFWriter(path, architecture)
     sizes = {"block_count": 2, "embedding_length": HIDDEN, "expert_count": EXPERTS, "expert_used_count": TOP_K}
     adders = {int: writer.add_uint32, bool: writer.add_bool, float: writer.add_float32, list: writer.add_array}
-    for key, value in {**sizes, **keys}.items():
+    for key, value in {**sizes, **keys, **(more_keys or {})}.items():
         adders[type(value)](f"{architecture}.{key}", value)
     for number, layer in enumerate(getattr(build(name), "model", build(name)).layers):
         parts = [part for key, part in layer.named_children() if hasattr(part, "experts") or key == "shared_mlp"]
@@ -124,6 +124,8 @@ def write_gguf(name, path):
                 }
             for spelled, piece in pieces.items():
                 writer.add_tensor(f"blk.{number}.{spelled}", np.ascontiguousarray(piece))
+    for spelled in more_tensors:
+        writer.add_tensor(spelled, np.zeros((1, 32), np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -134,6 +136,20 @@ def write_gguf(name, path):
 @pytest.mark.parametrize("name", IN_GGUF)
 def test_a_gguf_file_matches_transformers(tmp_path, name):
     assert_matches(write_gguf(name, tmp_path / "m.gguf"), build(name))
+
+
+def test_a_prediction_block_of_deepseek_v4_counts_only_if_it_is_there(tmp_path):
+    keys = {"nextn_predict_layers": 1}
+    assert moeq.Checkpoint(write_gguf("deepseek_v4", tmp_path / "a.gguf", keys)).moe_layers == [0, 1]
+    path = write_gguf("deepseek_v4", tmp_path / "b.gguf", keys, ["blk.1.nextn.eh_proj.weight"])
+    assert moeq.Checkpoint(path).moe_layers == [0]
+
+
+def test_latent_experts_are_refused_by_name(tmp_path):
+    edit_config(save("nemotron_h", tmp_path), lambda config: config.update(moe_latent_size=32))
+    for path in (tmp_path, write_gguf("nemotron_h", tmp_path / "m.gguf", {"moe_latent_size": 32})):
+        with pytest.raises(moeq.UnsupportedError, match="moe_latent_size"):
+            moeq.Checkpoint(path)
 
 
 # The converter takes neither a bare backbone nor DeepSeek-V4 as transformers saves it.

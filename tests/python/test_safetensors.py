@@ -263,10 +263,10 @@ def test_awq_as_compressed_tensors_reads_it(tmp_path):
 def test_gptq_by_its_formula_and_compressed_tensors_packing(tmp_path, version, symmetric, reordered):
     def make(rows, cols):
         qweight, scales = random_words(cols // 8, rows), random_scales(torch.float16, cols // 64, rows)
-        zeros = torch.full(scales.shape, 8) if symmetric else torch.randint(1, 16, scales.shape)
+        zeros = torch.full(scales.shape, 8) if symmetric else torch.randint(0, 16, scales.shape)
         groups = (torch.randperm(cols) if reordered else torch.arange(cols)) // 64
         codes = unpack_from_int32(qweight, 4, torch.Size([cols, rows]), packed_dim=0) + 8
-        stored = pack_to_int32((zeros - int(version == 1) - 8).to(torch.int8), 4)
+        stored = pack_to_int32((zeros - 8).to(torch.int8), 4) - 0x11111111 * (version == 1)
         parts = {
             "qweight": qweight,
             "qzeros": stored,
@@ -352,6 +352,19 @@ def test_shards_may_be_links_and_a_bad_one_is_named(simple):
         moeq.Checkpoint(folder)
 
 
+@pytest.mark.parametrize(("first", "count"), [(1, 3), (0, 3), (0, 2)])
+def test_a_missing_shard_is_named_without_an_index(simple, first, count):
+    paths = [simple.folder / f"model-{first + i:05}-of-{count:05}.safetensors" for i in range(3)]
+    (simple.folder / "model.safetensors").rename(paths[0])
+    for path in paths[1:]:
+        save_file({path.name: torch.ones(1)}, path)
+    assert np.array_equal(moeq.Checkpoint(simple.folder).layer(0)(X), simple.y)
+    missing = paths[1 + first]
+    missing.unlink()
+    with pytest.raises(FileNotFoundError, match=missing.name):
+        moeq.Checkpoint(simple.folder)
+
+
 UP = BLOCK + "experts.1.up_proj."
 
 
@@ -363,6 +376,10 @@ UP = BLOCK + "experts.1.up_proj."
         ({UP + "weight": torch.ones(8, HIDDEN).half()}, "is f16, and is not stored as the first expert's f32"),
         ({UP + "weight": torch.ones(HIDDEN, 8)}, r"has shape \[384, 8\], and must have \[8, 384\]"),
         ({UP + "weight": torch.ones(8, HIDDEN, dtype=torch.int8)}, "holds 8-bit integers"),
+        (
+            {UP + "weight": random_bytes(8, HIDDEN // 2), UP + "weight_scale": torch.ones(8, HIDDEN // 32)},
+            "neither MXFP4 nor NVFP4",
+        ),
         ({UP + "weight": torch.ones(8, HIDDEN).to(FP8)}, "has no tensor .*up_proj.weight_scale"),
         (
             {UP + "weight": torch.ones(8, HIDDEN).to(FP8), UP + "weight_scale": torch.ones(2, 2)},
