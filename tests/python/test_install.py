@@ -55,7 +55,8 @@ def test_the_readme_example_runs_from_a_wheel_built_from_git(source_dir, tmp_pat
     clean = {"cwd": tmp_path, "env": {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}}
     python = tmp_path / "venv/bin/python"
     call(sys.executable, "-m", "venv", tmp_path / "venv", **clean)
-    # As deep as build/dev, so that ccache sees the same relative paths.
+    # So that ccache sees the compiler's name and the relative paths of build/dev.
+    clean["env"].setdefault("CXX", "c++")
     clean["env"] |= {"TMPDIR": str(tmp_path), "CCACHE_BASEDIR": str(tmp_path), "SKBUILD_BUILD_DIR": "build/wheel"}
     call(python, "-m", "pip", "wheel", "--no-deps", f"git+{source_dir.as_uri()}", **clean)
     call(python, "-m", "pip", "install", *tmp_path.glob("moeq-*.whl"), **clean)
