@@ -233,7 +233,8 @@ void serve(const Setup& setup, const std::vector<Bank>& banks, ggml_backend_t ba
         }
         std::sort(seconds.begin(), seconds.end());
         std::cout << "{\"ms\": " << 1e3 * seconds[seconds.size() / 2] << ", \"error\": " << graph.first_token_error()
-                  << "}" << std::endl;
+                  << "}\n"
+                  << std::flush;
     }
 }
 
