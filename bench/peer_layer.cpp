@@ -3,7 +3,7 @@
 //   peer_layer FORMAT HIDDEN INTERMEDIATE EXPERTS TOP_K THREADS SKEW SECONDS DOWN_FORMAT plain|repack
 //
 // With 0 experts it times dense matrices of INTERMEDIATE rows. compare.py compiles it against a peer that is already
-// built; PEER_IK selects ik_llama.cpp's interface and its fused operators. `error` is the first token's relative L2
+// built; PEER_IK selects ik_llama.cpp's interface and its fused operators, and PEER_CUDA ggml's GPU. `error` is the first token's relative L2
 // error against float64, which shows that the peer did the same work.
 
 #include <strings.h>
@@ -26,6 +26,12 @@
 extern "C" void iqk_repack_tensor(ggml_tensor*);
 #else
 #include "ggml-cpu.h"
+#endif
+#ifdef PEER_CUDA
+#include "ggml-cuda.h"
+constexpr bool kCuda = true;
+#else
+constexpr bool kCuda = false;
 #endif
 
 namespace {
@@ -58,7 +64,9 @@ ggml_type find_type(const char* name) {
 }
 
 ggml_backend_buffer_type_t weight_buffer_type([[maybe_unused]] bool repack) {
-#ifndef PEER_IK
+#ifdef PEER_CUDA
+    return ggml_backend_cuda_buffer_type(0);
+#elif !defined(PEER_IK)
     ggml_backend_reg_t cpu = ggml_backend_cpu_reg();
     const auto extra_types = reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(
         ggml_backend_reg_get_proc_address(cpu, "ggml_backend_dev_get_extra_bufts"));
@@ -88,7 +96,8 @@ class Bank {
 
         ggml_context* context = new_context();
         tensor = ggml_new_tensor_3d(context, type, cols, rows, std::max(setup.experts, 1));
-        ggml_backend_alloc_ctx_tensors_from_buft(context, weight_buffer_type(setup.repack));
+        ggml_backend_buffer_set_usage(ggml_backend_alloc_ctx_tensors_from_buft(context, weight_buffer_type(setup.repack)),
+ GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
 #ifndef PEER_IK
         if (setup.repack && tensor->extra == nullptr) std::exit(kUnavailable);
 #endif
@@ -120,21 +129,33 @@ class Bank {
     std::vector<float> values_;
 };
 
-/// A graph for some number of tokens: a dense product if there is one bank, else gate, up and down.
+template <class T>
+std::vector<T> first_row(const ggml_tensor* tensor) {
+    std::vector<T> row(tensor->ne[0]);
+    ggml_backend_tensor_get(tensor, row.data(), 0, row.size() * sizeof(T));
+    return row;
+}
+
+/// A graph for some number of tokens: dense products with the banks, or expert layers of gate, up and down.
 class Graph {
   public:
     Graph(const Setup& setup, std::vector<const Bank*> banks, int tokens, ggml_backend_t backend)
         : setup_(setup), banks_(std::move(banks)) {
-        const bool dense = banks_.size() == 1;
+        const bool dense = setup.experts == 0;
         x_ = dense ? ggml_new_tensor_2d(context_, GGML_TYPE_F32, setup.hidden, tokens)
                    : ggml_new_tensor_3d(context_, GGML_TYPE_F32, setup.hidden, 1, tokens);
-        ids_ = ggml_new_tensor_2d(context_, GGML_TYPE_I32, setup.top_k, tokens);
         ggml_tensor* weights = ggml_new_tensor_3d(context_, GGML_TYPE_F32, 1, setup.top_k, tokens);
-        y_ = dense ? ggml_mul_mat(context_, banks_[0]->tensor, x_) : experts(weights);
-        ggml_build_forward_expand(graph_, y_);
+        // As in `moeq bench`, a GPU gets several layers with no wait between them.
+        ids_.resize(kCuda ? (tokens < 512 ? 16 : 4) : 1);
+        for (size_t layer = 0; layer < ids_.size(); ++layer) {
+            ids_[layer] = ggml_new_tensor_2d(context_, GGML_TYPE_I32, setup.top_k, tokens);
+            last_matrix_ = banks_[layer % banks_.size()];
+            y_ = dense ? ggml_mul_mat(context_, last_matrix_->tensor, x_) : experts(ids_[layer], weights);
+            ggml_build_forward_expand(graph_, y_);
+        }
         buffer_ = ggml_backend_alloc_ctx_tensors(context_, backend);
-        std::memcpy(x_->data, gaussian(ggml_nelements(x_), 1).data(), ggml_nbytes(x_));
-        std::fill_n(static_cast<float*>(weights->data), ggml_nelements(weights), 1.0F / setup.top_k);
+        ggml_backend_tensor_set(x_, gaussian(ggml_nelements(x_), 1).data(), 0, ggml_nbytes(x_));
+        ggml_backend_tensor_set(weights, std::vector(ggml_nelements(weights), 1.0F / setup.top_k).data(), 0, ggml_nbytes(weights));
     }
     Graph(const Graph&) = delete;
     ~Graph() {
@@ -142,65 +163,72 @@ class Graph {
         ggml_free(context_);
     }
 
+    double layers() const { return static_cast<double>(ids_.size()); }
+
     /// Points a dense product at another matrix.
     void use(const Bank& bank) {
-        banks_[0] = &bank;
+        last_matrix_ = &bank;
         y_->src[0] = bank.tensor;
     }
 
     double time(ggml_backend_t backend) {
-        route();
+        for (ggml_tensor* ids : ids_) route(ids);
         const auto start = std::chrono::steady_clock::now();
         ggml_backend_graph_compute(backend, graph_);
-        return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+        return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / ids_.size();
     }
 
     /// As in `moeq bench`: distinct experts for each token, by a Zipf law over a new order of popularity.
-    void route() {
+    void route(ggml_tensor* tensor) {
         if (setup_.experts == 0) return;
         std::vector<double> popularity(setup_.experts);
         for (int rank = 0; rank < setup_.experts; ++rank) popularity[rank] = std::pow(rank + 1, -setup_.skew);
         std::shuffle(popularity.begin(), popularity.end(), rng);
         std::discrete_distribution<int> draw(popularity.begin(), popularity.end());
-        int* ids = static_cast<int*>(ids_->data);
-        for (int slot = 0; slot < ggml_nelements(ids_);) {
+        std::vector<int> drawn(ggml_nelements(tensor));
+        int* ids = drawn.data();
+        for (int slot = 0; slot < std::ssize(drawn);) {
             ids[slot] = draw(rng);
             if (std::count(ids + slot - slot % setup_.top_k, ids + slot, ids[slot]) == 0) ++slot;
         }
+        ggml_backend_tensor_set(tensor, ids, 0, ggml_nbytes(tensor));
     }
 
     double first_token_error() const {
-        const auto* x = static_cast<const float*>(x_->data);
-        const std::vector<double> want = reference({x, x + setup_.hidden});
+        const std::vector<float> x = first_row<float>(x_), y = first_row<float>(y_);
+        const std::vector<double> want = reference({x.begin(), x.end()});
         double error = 0;
-        for (size_t i = 0; i < want.size(); ++i) error += std::pow(static_cast<float*>(y_->data)[i] - want[i], 2);
+        for (size_t i = 0; i < want.size(); ++i) error += std::pow(y[i] - want[i], 2);
         return std::sqrt(error / std::inner_product(want.begin(), want.end(), want.begin(), 0.0));
     }
 
   private:
-    ggml_tensor* experts(ggml_tensor* weights) {
+    ggml_tensor* experts(ggml_tensor* ids, ggml_tensor* weights) {
         ggml_context* c = context_;
         ggml_tensor *gate = banks_[0]->tensor, *up = banks_[1]->tensor, *down = banks_[2]->tensor;
 #ifdef PEER_IK
-        ggml_tensor* h = ggml_moe_up_gate(c, up, gate, x_, ids_, GGML_UNARY_OP_SILU);
-        return ggml_mul_multi_add(c, ggml_mul_mat_id(c, down, h, ids_), weights);
+        ggml_tensor* h = ggml_moe_up_gate(c, up, gate, x_, ids, GGML_UNARY_OP_SILU);
+        return ggml_mul_multi_add(c, ggml_mul_mat_id(c, down, h, ids), weights);
 #else
-        ggml_tensor* h = ggml_swiglu_split(c, ggml_mul_mat_id(c, gate, x_, ids_), ggml_mul_mat_id(c, up, x_, ids_));
-        ggml_tensor* slots = ggml_mul(c, ggml_mul_mat_id(c, down, h, ids_), weights);
-        ggml_tensor* sum = nullptr;
+        ggml_tensor* h = ggml_swiglu_split(c, ggml_mul_mat_id(c, gate, x_, ids), ggml_mul_mat_id(c, up, x_, ids));
+        ggml_tensor* slots = ggml_mul(c, ggml_mul_mat_id(c, down, h, ids), weights);
+        // The views come before the additions, as in llama.cpp, or its back ends would not fuse them.
+        std::vector<ggml_tensor*> views(setup_.top_k);
         for (int k = 0; k < setup_.top_k; ++k) {
-            ggml_tensor* slot = ggml_view_2d(c, slots, slots->ne[0], slots->ne[2], slots->nb[2], k * slots->nb[1]);
-            sum = k == 0 ? slot : ggml_add(c, sum, slot);
+            views[k] = ggml_view_2d(c, slots, slots->ne[0], slots->ne[2], slots->nb[2], k * slots->nb[1]);
+            ggml_build_forward_expand(graph_, views[k]);
         }
+        ggml_tensor* sum = views[0];
+        for (int k = 1; k < setup_.top_k; ++k) sum = ggml_add(c, sum, views[k]);
         return sum;
 #endif
     }
 
     std::vector<double> reference(const std::vector<double>& x) const {
-        if (banks_.size() == 1) return banks_[0]->times(0, x);
+        if (setup_.experts == 0) return last_matrix_->times(0, x);
         std::vector<double> y(x.size());
         for (int k = 0; k < setup_.top_k; ++k) {
-            const int expert = static_cast<const int*>(ids_->data)[k];
+            const int expert = first_row<int>(ids_.back())[k];
             const std::vector<double> gate = banks_[0]->times(expert, x);
             std::vector<double> h = banks_[1]->times(expert, x);
             for (size_t i = 0; i < h.size(); ++i) h[i] *= gate[i] / (1 + std::exp(-gate[i])) / setup_.top_k;
@@ -212,7 +240,9 @@ class Graph {
     const Setup& setup_;
     std::vector<const Bank*> banks_;
     ggml_context* context_ = new_context();
-    ggml_tensor *x_, *ids_, *y_;
+    const Bank* last_matrix_;
+    ggml_tensor *x_, *y_;
+    std::vector<ggml_tensor*> ids_;
     ggml_backend_buffer_t buffer_;
     ggml_cgraph* graph_ = ggml_new_graph(context_);
 };
@@ -220,15 +250,17 @@ class Graph {
 void serve(const Setup& setup, const std::vector<Bank>& banks, ggml_backend_t backend) {
     const bool dense = setup.experts == 0;
     std::map<int, Graph> graphs;
+    std::vector<const Bank*> used(banks.size());
+    std::transform(banks.begin(), banks.end(), used.begin(), [](const Bank& bank) { return &bank; });
     size_t turn = 0;
     for (int tokens = 0; std::cin >> tokens;) {
-        const auto used = dense ? std::vector{&banks[0]} : std::vector{&banks[0], &banks[1], &banks[2]};
         const auto [entry, is_new] = graphs.try_emplace(tokens, setup, used, tokens, backend);
         Graph& graph = entry->second;
-        if (is_new) graph.time(backend);
+        // A GPU records a graph once it has seen it twice.
+        for (int run = 0; is_new && run < (kCuda ? 3 : 1); ++run) graph.time(backend);
         std::vector<double> seconds;
-        for (double spent = 0; seconds.empty() || spent < setup.seconds; spent += seconds.back()) {
-            if (dense) graph.use(banks[++turn % banks.size()]);
+        for (double spent = 0; seconds.empty() || spent < setup.seconds; spent += seconds.back() * graph.layers()) {
+            if (dense && !kCuda) graph.use(banks[++turn % banks.size()]);
             seconds.push_back(graph.time(backend));
         }
         std::sort(seconds.begin(), seconds.end());
@@ -243,8 +275,12 @@ void serve(const Setup& setup, const std::vector<Bank>& banks, ggml_backend_t ba
 int main(int argc, char** argv) {
     if (argc != 11) return 2;
     const auto integer = [&](int index) { return std::stoi(argv[index]); };
+#ifdef PEER_CUDA
+    ggml_backend_t backend = ggml_backend_cuda_init(0);
+#else
     ggml_backend_t backend = ggml_backend_cpu_init();
     ggml_backend_cpu_set_n_threads(backend, integer(6));
+#endif
     new_context();  // fills ggml's type tables
     const Setup setup{find_type(argv[1]),
                       find_type(argv[9]),

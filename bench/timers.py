@@ -46,7 +46,7 @@ class Timer:
         self._process.communicate()
 
 
-def compile_peer_layer(source: Path, build: Path, output: Path, *, ik: bool) -> None:
+def compile_peer_layer(source: Path, build: Path, output: Path, *defines: str) -> None:
     """Compile peer_layer.cpp against the headers under `source` and the shared libraries under `build`."""
     libraries = sorted(build.resolve().rglob("libggml*.so"))
     if not libraries:
@@ -55,7 +55,7 @@ def compile_peer_layer(source: Path, build: Path, output: Path, *, ik: bool) -> 
         [
             os.environ.get("CXX", "c++"),
             *("-O2", "-std=c++20", "-o", output, Path(__file__).with_name("peer_layer.cpp")),
-            *(["-DPEER_IK"] if ik else []),
+            *(f"-D{name}" for name in defines),
             f"-I{source / 'ggml/include'}",
             *libraries,
             *{f"-Wl,-rpath,{library.parent}" for library in libraries},

@@ -6,6 +6,7 @@
 
 #include "ceilings.hpp"
 #include "commands.hpp"
+#include "moe/context.hpp"
 #include "support/names.hpp"
 #include "support/stopwatch.hpp"
 #include "support/system.hpp"
@@ -20,7 +21,8 @@ constexpr Named<double StageTimes::*> kStages[] = {{"route", &StageTimes::route}
                                                    {"plan", &StageTimes::plan},
                                                    {"quantize", &StageTimes::quantize},
                                                    {"gate_up", &StageTimes::gate_up},
-                                                   {"down", &StageTimes::down}};
+                                                   {"down", &StageTimes::down},
+{"combine", &StageTimes::combine}};
 
 /// For one layer: the mean over a turn of all the layers.
 struct Sample {
@@ -33,20 +35,23 @@ struct Sample {
 /// Times a workload at one token count.
 class Timer {
   public:
-    Timer(Workload& workload, int64_t tokens)
+    Timer(Workload& workload, const Context& context, int64_t tokens)
         : workload_(workload),
+          gpu_(context.state().gpu.get()),
           tokens_(tokens),
-          x_(validation::gaussian((tokens + kSpareTokens) * workload.inputs, rng_)),
-          y_(tokens * workload.outputs) {
+          x_(context, {validation::gaussian((tokens + kSpareTokens) * workload.inputs, rng_).data(), tokens + kSpareTokens, workload.inputs}),
+          y_(context, {std::vector<float>(tokens * workload.outputs).data(), tokens, workload.outputs}) {
         take_sample(1);  // grows the scratch
     }
 
     /// The sample with the median time.
     Sample measure(double seconds, size_t fewest) {
+        // On a GPU calls follow each other with no wait between them, as a model's layers do.
+        const int64_t calls = round_up(int64_t{gpu_ == nullptr ? 1 : (tokens_ < 512 ? 16 : 4)}, workload_.timed_layers);
         std::vector<Sample> samples;
-        for (double spent = 0; spent < seconds || samples.size() < fewest;) {
-            samples.push_back(take_sample(workload_.timed_layers));
-            spent += samples.back().seconds * static_cast<double>(workload_.timed_layers);
+        const Clock::time_point start = Clock::now();
+        while (std::chrono::duration<double>(Clock::now() - start).count() < seconds || samples.size() < fewest) {
+            samples.push_back(take_sample(calls));
         }
         std::sort(samples.begin(), samples.end(), [](auto& a, auto& b) { return a.seconds < b.seconds; });
         return samples[samples.size() / 2];
@@ -56,28 +61,31 @@ class Timer {
     /// A model's router would send the same tokens to the same experts, so each call takes another window of x.
     static constexpr int64_t kSpareTokens = 256;
 
-    Sample take_sample(int64_t calls) {
-        const double share = 1 / static_cast<double>(calls);
+    Sample take_sample(int64_t count) {
+        const double share = 1 / static_cast<double>(count);
         Sample sample;
-        for (int64_t i = 0; i < calls; ++i) {
-            const float* window = &x_[rng_() % kSpareTokens * workload_.inputs];
-            const Call call =
-                workload_.next({window, tokens_, workload_.inputs}, {y_.data(), tokens_, workload_.outputs});
-            const Clock::time_point start = Clock::now();
-            call.run({.times = &sample.stages});
-            sample.seconds += share * std::chrono::duration<double>(Clock::now() - start).count();
+        std::vector<Call> calls(count);
+        for (Call& call : calls) {
+            call = workload_.next(x_.matrix.slice(static_cast<int64_t>(rng_() % kSpareTokens), tokens_), y_.matrix);
             sample.weight_bytes += share * static_cast<double>(call.weight_bytes);
             sample.operations += share * static_cast<double>(call.operations);
         }
+        const Clock::time_point start = Clock::now();
+        for (const Call& call : calls) call.run({.times = gpu_ == nullptr ? &sample.stages : nullptr});
+        if (gpu_ != nullptr) gpu_->wait(nullptr);
+        sample.seconds = share * std::chrono::duration<double>(Clock::now() - start).count();
+        // Timing a GPU's stages keeps them from overlapping, so it is done apart.
+        for (size_t i = 0; i < calls.size() && gpu_ != nullptr; ++i) calls[i].run({.times = &sample.stages});
         for (const auto& stage : kStages) sample.stages.*stage.value *= share;
         return sample;
     }
 
     Workload& workload_;
+    const gpu::Device* gpu_;
     int64_t tokens_;
     validation::Rng rng_{3};
-    std::vector<float> x_;
-    std::vector<float> y_;
+    Placed x_;
+    Placed y_;
 };
 
 Json to_json(const Sample& sample) {
@@ -101,14 +109,14 @@ Json to_json(const Ceilings& ceilings, const Workload& workload) {
             {"arithmetic", precision == Precision::int8 ? ceilings.int8_gops : in_floats}};
 }
 
-void answer_lines(Workload& workload, CeilingMeter& meter, double seconds) {
+void answer_lines(Workload& workload, const Context& context, CeilingMeter& meter, double seconds) {
     std::map<int, Timer> timers;
     for (int tokens = 0; std::cin >> tokens;) {
         require(tokens >= 0 && tokens <= kMostTokens, "a token count must be from 0 to ", kMostTokens);
         if (tokens == 0) {
             std::cout << to_json(meter.measure(3), workload) << '\n' << std::flush;
         } else {
-            std::cout << to_json(timers.try_emplace(tokens, workload, tokens).first->second.measure(seconds, 1)) << '\n'
+            std::cout << to_json(timers.try_emplace(tokens, workload, context, tokens).first->second.measure(seconds, 1)) << '\n'
                       << std::flush;
         }
     }
@@ -121,7 +129,7 @@ std::string tabulate(const Json& results) {
     table[0].insert(table[0].end(), {"GB/s", "of ceiling", "GFLOP/s", "of ceiling", "tokens/s"});
     for (const Json& result : results) {
         const auto fixed = [](double value, int digits) { return fmt::format("{:.{}f}", value, digits); };
-        const auto percent = [&](double share) { return fixed(100 * share, 0) + "%"; };
+        const auto percent = [&](const Json& share) { return share.is_null() ? "-" : fixed(100 * share.get<double>(), 0) + "%"; };
         std::vector<std::string> row = {result["tokens"].dump(), fixed(result["ms"], 3)};
         for (const auto& stage : kStages) row.push_back(fixed(result["stage_ms"][stage.name], 3));
         row.insert(row.end(), {fixed(result["gbps"], 1), percent(result["read_share"]), fixed(result["gflops"], 0),
@@ -141,7 +149,7 @@ Report bench(const BenchArguments& arguments) {
     progress.show("measuring the ceilings");
     CeilingMeter meter(context);
     if (arguments.paced) {
-        answer_lines(*workload, meter, arguments.seconds);
+        answer_lines(*workload, context, meter, arguments.seconds);
         return {};
     }
     const Ceilings ceilings = meter.measure(9);
@@ -150,19 +158,26 @@ Report bench(const BenchArguments& arguments) {
     Json results = Json::array();
     for (const int tokens : arguments.tokens) {
         progress.show(concat("timing ", tokens, " tokens"), results.size(), arguments.tokens.size());
-        const Sample sample = Timer(*workload, tokens).measure(arguments.seconds, 3);
+        const Sample sample = Timer(*workload, context, tokens).measure(arguments.seconds, 3);
         Json result = {{"tokens", tokens}};
         result.update(to_json(sample));
         result["read_share"] = result["gbps"].get<double>() / ceilings.read_gbps;
-        result["arithmetic_share"] = result["gflops"].get<double>() / limits["arithmetic"].get<double>();
+        const double arithmetic = limits["arithmetic"];
+        result["arithmetic_share"] = arithmetic != 0 ? Json(result["gflops"].get<double>() / arithmetic) : Json();
         result["tokens_per_second"] = tokens / sample.seconds / static_cast<double>(workload->model_layers);
         results.push_back(result);
     }
 
+    const auto& gpu = context.state().gpu;
+    const std::string arithmetic =
+        gpu ? "" : fmt::format(", int8 {:.0f} GOP/s, {}f32 {:.0f} GFLOP/s", ceilings.int8_gops,
+                               ceilings.bf16_gflops != 0 ? fmt::format("bf16 {:.0f} GFLOP/s, ", ceilings.bf16_gflops) : "", ceilings.f32_gflops);
     const double pack_gbps = 1e-9 * static_cast<double>(workload->packed_bytes) / workload->pack_seconds;
     const Json json = {{"workload", workload->description},
                        {"cpu", cpu_name()},
-                       {"isa", context.isa()},
+                       {"device", context.device()},
+{"gpu", gpu ? Json(gpu->model()) : Json()},
+{"isa", context.isa()},
                        {"threads", context.threads()},
                        {"model_layers", workload->model_layers},
                        {"pack_gbps", options.repack ? Json(pack_gbps) : Json()},
@@ -171,13 +186,11 @@ Report bench(const BenchArguments& arguments) {
                        {"ceilings", limits},
                        {"results", results}};
     return {json,
-            fmt::format("{}\n{}, {} threads, {}\nCeilings: read {:.1f} GB/s, int8 {:.0f} GOP/s, {}f32 {:.0f} GFLOP/s"
+            fmt::format("{}\n{}, {} threads, {}\nCeilings: read {:.1f} GB/s{}"
                         "\n\n{}\nTimes are milliseconds for one layer; tokens/s is through {} of them.\n{}",
-                        workload->description, context.isa(), context.threads(),
+                        workload->description, gpu ? gpu->model() : context.isa(), context.threads(),
                         options.repack ? fmt::format("packed at {:.1f} GB/s", pack_gbps) : "not repacked",
-                        ceilings.read_gbps, ceilings.int8_gops,
-                        ceilings.bf16_gflops != 0 ? fmt::format("bf16 {:.0f} GFLOP/s, ", ceilings.bf16_gflops) : "",
-                        ceilings.f32_gflops, tabulate(results), workload->model_layers,
+                        ceilings.read_gbps, arithmetic, tabulate(results), workload->model_layers,
                         workload->may_be_cached
                             ? "These layers are small enough to stay in cache, which a whole model may not.\n"
                             : "")};

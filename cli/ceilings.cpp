@@ -24,17 +24,33 @@ double rate(const cpu::Device& device, int trials, Work work) {
     return rates[trials / 2];
 }
 
+double copy_rate(const gpu::Device& gpu, int trials) {
+    constexpr int64_t kFloats = 64 << 20, kCopies = 8;
+    const std::shared_ptr<void> memory = gpu.borrow(2 * kFloats * sizeof(float), nullptr);
+    const Matrix halves(static_cast<float*>(memory.get()), 2, kFloats);
+    std::vector<double> rates(trials + 1);
+    for (double& measured : rates) {
+        const Clock::time_point start = Clock::now();
+        for (int i = 0; i < kCopies; ++i) gpu.copy(halves.slice(i % 2, 1), halves.slice(1 - i % 2, 1), nullptr);
+        gpu.wait(nullptr);
+        measured = 2.0 * kCopies * kFloats * sizeof(float) / std::chrono::duration<double, std::nano>(Clock::now() - start).count();
+    }
+    std::sort(rates.begin(), rates.end());
+    return rates[(trials + 1) / 2];
+}
+
 }  // namespace
 
 CeilingMeter::CeilingMeter(const Context& context)
     : context_(context),
-      share_(round_up(std::max<size_t>((512 << 20) / context.threads(), 16 << 20), 4096)),
+      share_(context.state().gpu ? 4096 : round_up(std::max<size_t>((512 << 20) / context.threads(), 16 << 20), 4096)),
       buffer_(share_ * context.threads(), "measuring the read rate") {
     context.state().cpu.run(context.threads(),
                             [&](int worker) { std::memset(buffer_.data() + worker * share_, 1, share_); });
 }
 
 Ceilings CeilingMeter::measure(int trials) const {
+    if (const auto& gpu = context_.state().gpu) return {copy_rate(*gpu, trials), 0, 0, 0};
     const cpu::Device& device = context_.state().cpu;
     constexpr int64_t kRounds = 1 << 21;
     const auto spin = [&](cpu::Arithmetic arithmetic) {

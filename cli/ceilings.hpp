@@ -5,7 +5,8 @@
 
 namespace moeq::cli {
 
-/// The best that a context's threads were seen to do, on its CPU path.
+/// The best that a context's threads were seen to do, on its CPU path. For a GPU there is only the first: the bytes
+/// that a copy reads and writes.
 struct Ceilings {
     double read_gbps;    ///< Reading a buffer far larger than the caches.
     double int8_gops;    ///< Multiplying and adding in registers.

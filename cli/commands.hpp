@@ -24,12 +24,17 @@ struct OperatorFlags {
     std::string kernel = "auto";
     bool batch_invariant = false;
     bool no_repack = false;
+    std::optional<int64_t> vram_budget;
+    int64_t stream_tokens = 0;
 
     Options options() const {
-        return {Context::shared({.threads = threads, .device = device, .isa = isa}), parse_precision(precision),
+        const ContextOptions wanted{.threads = threads, .device = device, .isa = isa, .vram_budget = vram_budget, .stream_tokens = stream_tokens};
+        return {vram_budget ? Context(wanted) : Context::shared(wanted), parse_precision(precision),
                 parse_kernel(kernel), batch_invariant, !no_repack};
     }
 };
+
+inline bool on_gpu(const Context& context) { return context.device() != std::string_view("cpu"); }
 
 /// What a command found, for programs and for people.
 struct Report {

@@ -35,7 +35,7 @@ Report info() {
     const Context context;
     const std::string cpu = cpu_name();
     Json json = {{"version", version()}, {"cpu", cpu},         {"threads", context.threads()}, {"isa", context.isa()},
-                 {"isas", isas()},       {"devices", {"cpu"}}, {"formats", Json::array()}};
+                 {"isas", isas()},       {"devices", devices()}, {"formats", Json::array()}};
     std::vector<std::vector<std::string>> table = {{"format", "block", "bits/weight"}};
     for (const Format format : formats()) {
         json["formats"].push_back(describe(format));
@@ -49,8 +49,8 @@ Report info() {
                                       {"top_k", shape.top_k}};
     }
     return {json,
-            fmt::format("moeq {}\ncpu      {}\nthreads  {}\npaths    {} (using {})\ndevices  cpu\n\n{}", version(), cpu,
-                        context.threads(), fmt::join(isas(), ", "), context.isa(), format_table(table))};
+            fmt::format("moeq {}\ncpu      {}\nthreads  {}\npaths    {} (using {})\ndevices  {}\n\n{}", version(), cpu,
+                        context.threads(), fmt::join(isas(), ", "), context.isa(), fmt::join(devices(), ", "), format_table(table))};
 }
 
 }  // namespace moeq::cli

@@ -35,7 +35,11 @@ CLI::Option* as_list(CLI::Option* option) { return option->delimiter(',')->allow
 
 void add_operator_flags(CLI::App& command, OperatorFlags& flags) {
     add_number(command, "--threads", flags.threads, "Threads (default: the physical cores allowed)");
-    command.add_option("--device", flags.device, "Device")->capture_default_str();
+    command.add_option("--device", flags.device, "cpu, cuda or cuda:N")->capture_default_str();
+    command.add_option("--vram-budget", flags.vram_budget, "GPU memory for experts, such as 8GiB; the others run on the CPU")
+        ->transform(CLI::AsSizeValue(true));
+    add_number(command, "--stream-tokens", flags.stream_tokens,
+               "With a budget: copy an expert to the GPU from this many tokens on (default: measured)");
     command.add_option("--isa", flags.isa, "CPU path, as `moeq info` lists them");
     command.add_option("--precision", flags.precision, "auto, int8, f32, bf16, f16, fp8, mxfp4 or nvfp4")
         ->capture_default_str();

@@ -5,7 +5,7 @@
 #include <cstdlib>
 
 #include "commands.hpp"
-#include "support/errors.hpp"
+#include "support/names.hpp"
 #include "terminal.hpp"
 #include "validation/reference.hpp"
 #include "validation/synthetic.hpp"
@@ -53,11 +53,11 @@ std::vector<Subject> subjects(const VerifyArguments& arguments) {
     return all;
 }
 
-/// Each path with each precision, unless the flags or MOEQ_ISA name one.
+/// Each path with each precision, unless the flags or MOEQ_ISA name one. A GPU is one path.
 std::vector<OperatorFlags> settings(const OperatorFlags& flags) {
     const Options given = flags.options();
     const char* forced = std::getenv("MOEQ_ISA");
-    const bool one_path = !flags.isa.empty() || (forced != nullptr && *forced != '\0');
+    const bool one_path = on_gpu(given.context) || !flags.isa.empty() || (forced != nullptr && *forced != '\0');
     std::vector<OperatorFlags> all;
     for (const std::string& isa : one_path ? std::vector<std::string>{given.context.isa()} : isas()) {
         OperatorFlags setting = flags;
@@ -68,6 +68,8 @@ std::vector<OperatorFlags> settings(const OperatorFlags& flags) {
     }
     return all;
 }
+
+std::string path_of(const OperatorFlags& flags) { return same_name(flags.device, "cpu") ? flags.isa : flags.device; }
 
 /// Compares layers built from one subject with float64, which it computes once for each routing that it sees.
 class Checker {
@@ -120,7 +122,7 @@ Report verify(const VerifyArguments& arguments) {
     const std::vector<Subject> all_subjects = subjects(arguments);
     const char* kind = arguments.file ? "layer" : "format";
     std::vector<std::vector<std::string>> table = {{kind}};
-    for (const OperatorFlags& flags : all_settings) table[0].push_back(flags.isa + " " + flags.precision);
+    for (const OperatorFlags& flags : all_settings) table[0].push_back(path_of(flags) + " " + flags.precision);
 
     const Progress progress;
     Json checks = Json::array();
@@ -131,12 +133,13 @@ Report verify(const VerifyArguments& arguments) {
         table.push_back({subject.name});
         for (const OperatorFlags& flags : all_settings) {
             const Layer layer = subject.build(flags.options());
-            const double tolerance = validation::tolerance(validation::precision_in(layer.explain(1)));
+            const double tolerance = validation::tolerance(validation::precision_in(layer.explain(1) + layer.explain(arguments.tokens)));
             const double error = checker.error_of(layer);
             const bool passed = error <= tolerance;
             failures += passed ? 0 : 1;
             Json check = subject.identity;
-            check.update({{"isa", flags.isa},
+            check.update({{"device", flags.device},
+                          {"isa", flags.isa},
                           {"precision", flags.precision},
                           {"error", error},
                           {"tolerance", tolerance},

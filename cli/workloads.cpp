@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <set>
 
+#include "moe/context.hpp"
 #include "shapes.hpp"
 #include "support/arithmetic.hpp"
 #include "support/names.hpp"
@@ -51,7 +52,7 @@ auto timed_build(Workload& workload, int64_t bytes, const Options& options, Buil
 class SyntheticExperts : public Workload {
   public:
     SyntheticExperts(const NamedShape& shape, Format format, Format down_format, double skew, const Options& options)
-        : shape_(shape), skew_(skew) {
+        : shape_(shape), skew_(skew), context_(options.context) {
         const auto bank = [&](Format bank_format, int64_t rows, int64_t cols) -> Operand {
             Weights weights = validation::random_weights(bank_format, {shape.experts, rows, cols}, rng_);
             cost_.add(weights);
@@ -71,22 +72,20 @@ class SyntheticExperts : public Workload {
 
     Call next(ConstMatrix x, Matrix y) override {
         const int top_k = shape_.top_k;
-        ids_.resize(x.rows * top_k);
-        weights_.assign(ids_.size(), 1.0F / static_cast<float>(top_k));
-        validation::random_routing(ids_, top_k, shape_.experts, skew_, rng_);
-        return cost_.call(ids_, [=, this](const CallOptions& call) {
-            (*experts_)(x, {ids_.data(), x.rows, top_k}, {weights_.data(), x.rows, top_k}, y, call);
-        });
+        std::vector<int32_t> drawn(x.rows * top_k);
+        const std::vector<float> even(drawn.size(), 1.0F / static_cast<float>(top_k));
+        validation::random_routing(drawn, top_k, shape_.experts, skew_, rng_);
+        const Placed ids(context_, {drawn.data(), x.rows, top_k}), weights(context_, {even.data(), x.rows, top_k});
+        return cost_.call(drawn, [=, this](const CallOptions& call) { (*experts_)(x, ids.matrix, weights.matrix, y, call); });
     }
 
   private:
     NamedShape shape_;
     double skew_;
+    Context context_;
     validation::Rng rng_{1};
     SlotCost cost_;
     std::optional<Experts> experts_;
-    std::vector<int32_t> ids_;
-    std::vector<float> weights_;
 };
 
 /// Random matrices that take turns.
@@ -121,7 +120,8 @@ class SyntheticDense : public Workload {
 /// A model's layers, which take turns, each with its own router.
 class ModelLayers : public Workload {
   public:
-    ModelLayers(const Checkpoint& model, std::vector<int> numbers, const Options& options, const Progress& progress) {
+    ModelLayers(const Checkpoint& model, std::vector<int> numbers, const Options& options, const Progress& progress)
+        : context_(options.context) {
         model_layers = std::ssize(model.moe_layers());
         if (numbers.empty()) numbers = sample(model);
         int64_t held = 0;
@@ -146,14 +146,13 @@ class ModelLayers : public Workload {
     Call next(ConstMatrix x, Matrix y) override {
         const Timed& timed = layers_[turn_++ % layers_.size()];
         const Layer& layer = timed.layer;
-        token_ids_ = validation::random_token_ids(x.rows, layer.vocabulary(), rng_);
-        const ConstMatrix token_ids(token_ids_.data(), x.rows, 1);
+        const Placed token_ids(context_, {validation::random_token_ids(x.rows, layer.vocabulary(), rng_).data(), x.rows, 1});
         const int64_t top_k = layer.router().config().top_k;
         std::vector<int32_t> ids(x.rows * top_k);
         std::vector<float> weights(ids.size());
-        layer.route(x, token_ids, {ids.data(), x.rows, top_k}, {weights.data(), x.rows, top_k});
+        layer.route(x, token_ids.matrix, {ids.data(), x.rows, top_k}, {weights.data(), x.rows, top_k});
         Call call =
-            timed.routed.call(ids, [=, &layer](const CallOptions& options) { layer(x, token_ids, y, options); });
+            timed.routed.call(ids, [=, &layer](const CallOptions& options) { layer(x, token_ids.matrix, y, options); });
         call.weight_bytes += timed.shared.bytes;
         call.operations += timed.shared.operations * x.rows;
         return call;
@@ -175,13 +174,24 @@ class ModelLayers : public Workload {
         return numbers;
     }
 
+    Context context_;
     std::vector<Timed> layers_;
     validation::Rng rng_{1};
-    std::vector<int32_t> token_ids_;
     size_t turn_ = 0;
 };
 
 }  // namespace
+
+Placed::Placed(const Context& context, const ConstMatrix& dense) {
+    const std::span bytes(static_cast<const std::byte*>(dense.data), dense.rows * dense.cols * size_of(dense.dtype));
+    if (const auto& gpu = context.state().gpu) {
+        memory = gpu->upload(bytes);
+    } else {
+        const auto copy = std::make_shared<std::vector<std::byte>>(bytes.begin(), bytes.end());
+        memory = {copy, copy->data()};
+    }
+    matrix = {memory.get(), dense.dtype, dense.rows, dense.cols};
+}
 
 std::unique_ptr<Workload> make_workload(const BenchArguments& arguments, const Options& options,
                                         const Progress& progress) {

@@ -9,6 +9,14 @@
 
 namespace moeq::cli {
 
+/// A copy of a matrix where a context's kernels read it.
+struct Placed {
+    std::shared_ptr<void> memory;
+    Matrix matrix;
+
+    Placed(const Context& context, const ConstMatrix& dense);
+};
+
 /// One call to time.
 struct Call {
     std::function<void(const CallOptions&)> run;
@@ -21,7 +29,7 @@ class Workload {
   public:
     virtual ~Workload() = default;
 
-    /// Draws the routing for a call from x to y, both with a row for each token. The call lasts until the next.
+    /// Draws the routing for a call from x to y, both with a row for each token.
     virtual Call next(ConstMatrix x, Matrix y) = 0;
 
     std::string description;

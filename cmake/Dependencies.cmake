@@ -4,6 +4,14 @@ if(NOT nlohmann_json_FOUND)
     message(FATAL_ERROR "moeq needs nlohmann_json. On Debian or Ubuntu:\n  sudo apt-get install nlohmann-json3-dev")
 endif()
 
+if(MOEQ_CUDA)
+    # Older CMakes know neither sm_120f, so src/cuda passes the architectures itself, nor nvcc's flag for C++20.
+    set(CMAKE_CUDA_ARCHITECTURES OFF)
+    enable_language(CUDA)
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    find_package(CUDAToolkit 12.9 REQUIRED)
+endif()
+
 if(MOEQ_BUILD_CLI)
     foreach(package CLI11 fmt)
         find_package(${package} CONFIG QUIET)

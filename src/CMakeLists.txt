@@ -52,6 +52,7 @@ add_library(moeq_objects OBJECT
     moe/plan.cpp
     moe/quantize.cpp
     moe/router.cpp
+    moe/staging.cpp
     moe/weights.cpp
     quantize/activations.cpp
     quantize/fit.cpp
@@ -71,8 +72,21 @@ foreach(target moeq_paths moeq_objects)
 endforeach()
 set(objects $<TARGET_OBJECTS:moeq_paths> $<TARGET_OBJECTS:moeq_objects>)
 
+if(MOEQ_CUDA OR MOEQ_EMULATE_CUDA)
+    add_subdirectory(cuda)
+endif()
+if(MOEQ_CUDA)
+    set(back_end $<TARGET_OBJECTS:moeq_cuda_host> $<TARGET_OBJECTS:moeq_cuda_kernels>)
+    # Static, and it finds the driver only when asked for a GPU, so the library loads on any machine.
+    set(back_end_libraries CUDA::cudart_static)
+else()
+    add_library(moeq_no_cuda OBJECT gpu/no_cuda.cpp)
+    target_include_directories(moeq_no_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include .)
+    set(back_end $<TARGET_OBJECTS:moeq_no_cuda>)
+endif()
+
 # What is installed.
-add_library(moeq SHARED ${objects})
+add_library(moeq SHARED ${objects} ${back_end})
 add_library(moeq::moeq ALIAS moeq)
 if(SKBUILD)
     set_target_properties(moeq PROPERTIES EXCLUDE_FROM_ALL ON)
@@ -81,12 +95,20 @@ set_target_properties(moeq PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PRO
 target_include_directories(moeq PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                        $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(moeq INTERFACE cxx_std_20)
-target_link_libraries(moeq PRIVATE OpenMP::OpenMP_CXX)
+target_link_libraries(moeq PRIVATE OpenMP::OpenMP_CXX ${back_end_libraries})
 if(NOT APPLE)
     target_link_options(moeq PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 endif()
 
 # The same code with its internals in reach, and the float64 reference: for the command, Python and the tests.
-add_library(moeq_internal STATIC ${objects} validation/reference.cpp validation/synthetic.cpp)
-target_include_directories(moeq_internal PUBLIC ${PROJECT_SOURCE_DIR}/include .)
-target_link_libraries(moeq_internal PUBLIC OpenMP::OpenMP_CXX)
+# moeq_core lacks a GPU back end, so that the emulation can bring its own.
+add_library(moeq_validation OBJECT validation/reference.cpp validation/synthetic.cpp)
+target_include_directories(moeq_validation PRIVATE ${PROJECT_SOURCE_DIR}/include .)
+target_link_libraries(moeq_validation PRIVATE OpenMP::OpenMP_CXX)
+add_library(moeq_core STATIC EXCLUDE_FROM_ALL ${objects} $<TARGET_OBJECTS:moeq_validation>)
+add_library(moeq_internal STATIC ${objects} $<TARGET_OBJECTS:moeq_validation> ${back_end})
+foreach(target moeq_core moeq_internal)
+    target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR}/include .)
+    target_link_libraries(${target} PUBLIC OpenMP::OpenMP_CXX)
+endforeach()
+target_link_libraries(moeq_internal PUBLIC ${back_end_libraries})

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,6 +20,7 @@ using Executor = std::function<void(int workers, void (*work)(void* job, int wor
 struct ContextOptions {
     /// 0: the physical cores that affinity and the cgroup quota allow.
     int threads = 0;
+    /// "cpu", "cuda" or "cuda:N".
     std::string device = "cpu";
     /// Tensor-parallel slices of each expert; 0 lets moeq choose.
     int partitions = 0;
@@ -26,7 +28,15 @@ struct ContextOptions {
     std::string isa = {};
     /// Empty: OpenMP.
     Executor executor = {};
+    /// On a GPU: the bytes that the routed experts of all layers may take there. The others run on the CPU.
+    std::optional<int64_t> vram_budget = {};
+    /// With a budget: an expert that gets this many tokens is copied to the GPU for the call. 0 measures the point
+    /// where that pays.
+    int64_t stream_tokens = 0;
 };
+
+/// [layer][expert], for the layers that share a budget, in the order that they were built.
+using PerExpert = std::vector<std::vector<int64_t>>;
 
 /// The device, threads and scratch memory that the layers of a model share. Copies refer to one context.
 class MOEQ_API Context {
@@ -35,7 +45,7 @@ class MOEQ_API Context {
     Context();
     /// A new context.
     explicit Context(const ContextOptions& options);
-    /// The context that everyone who asks for these options shares. They must not name an executor.
+    /// The context that everyone who asks for these options shares. They must not name an executor or a budget.
     static Context shared(const ContextOptions& options);
 
     int threads() const;
@@ -44,6 +54,16 @@ class MOEQ_API Context {
     const char* isa() const;
     /// Scratch memory held now: one buffer for each call that has run at the same time as others.
     int64_t scratch_bytes() const;
+    /// Whether a GPU has skipped an id outside the range since this was last asked. It sees the calls that are done.
+    bool take_bad_id_flag() const;
+
+    /// With a budget: how many tokens each expert has had. Set them to carry a placement from one run to the next.
+    PerExpert routing_counts() const;
+    void set_routing_counts(const PerExpert& counts) const;
+    /// Moves the most used experts to the GPU. Other threads may be making calls.
+    void rebalance() const;
+    /// 1 for the experts that are on the GPU, and 0 for the others.
+    PerExpert resident_experts() const;
 
     /// Internal.
     struct State;
@@ -57,6 +77,8 @@ class MOEQ_API Context {
 MOEQ_API const char* version();
 /// The CPU paths that this machine can run, best first.
 MOEQ_API std::vector<std::string> isas();
+/// The devices that this build finds on this machine: "cpu", then "cuda:0" and so on.
+MOEQ_API std::vector<std::string> devices();
 /// Whether this build has kernels for the format on the device.
 MOEQ_API bool supports(Format format, std::string_view device = "cpu");
 

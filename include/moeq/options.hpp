@@ -39,15 +39,17 @@ struct StageTimes {
     double plan = 0;
     double quantize = 0;
     double gate_up = 0;
-    /// The down product with the weighted sum, or the products of a Linear.
+    /// The down product, on the CPU with the weighted sum, or the products of a Linear.
     double down = 0;
+    /// The weighted sum, on a GPU.
+    double combine = 0;
 };
 
 /// What every call takes.
 struct CallOptions {
-    /// The device's stream. The CPU has none.
+    /// A `cudaStream_t`. The CPU has none.
     void* stream = nullptr;
-    /// If set, the call adds its times here.
+    /// If set, the call adds its times here, and waits for a GPU to do so.
     StageTimes* times = nullptr;
 };
 

@@ -11,6 +11,7 @@
 #include "moeq/context.hpp"
 #include "moeq/export.h"
 #include "moeq/format.hpp"
+#include "moeq/matrix.hpp"
 
 namespace moeq {
 
@@ -114,6 +115,7 @@ struct MOEQ_API Weights {
     void dequantize(int64_t expert, int64_t first_row, std::span<float> out) const;
     /// The memory that `pack` would take.
     int64_t packed_bytes() const;
+    /// The result is on the context's GPU, if it has one and no budget.
     PackedWeights pack(const Context& context = {}, const PackOptions& options = {}) const;
 };
 
@@ -126,6 +128,8 @@ class MOEQ_API PackedWeights {
     int64_t bytes() const;
     /// Writes one expert's original bytes, as `Weights::copy_rows` does.
     void unpack(int64_t expert, std::span<std::byte> out) const;
+    /// For weights on a GPU: decodes one expert there. out: [rows, cols] of f32, f16 or bf16.
+    void dequantize(int64_t expert, Matrix out, void* stream = nullptr) const;
 
     /// Internal.
     explicit PackedWeights(std::shared_ptr<const Bank> bank) : bank_(std::move(bank)) {}

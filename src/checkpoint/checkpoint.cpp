@@ -5,6 +5,7 @@
 #include "checkpoint/gguf_layers.hpp"
 #include "checkpoint/hf_layers.hpp"
 #include "checkpoint/memory_check.hpp"
+#include "moe/context.hpp"
 #include "support/system.hpp"
 
 namespace moeq {
@@ -68,7 +69,9 @@ LayerWeights Checkpoint::weights(int layer) const {
 
 Layer Checkpoint::layer(int layer, const Options& options) const {
     const LayerWeights source = weights(layer);
-    if (options.repack) check_fits(layer, source, available_memory());
+    // A GPU without a budget keeps nothing on the host, and reports its own lack of memory.
+    const auto& gpu = options.context.state().gpu;
+    if (options.repack && (!gpu || gpu->placement() != nullptr)) check_fits(layer, source, available_memory());
     // Data and scales are always views of the files, so releasing them loses nothing.
     return Layer(source, options, {.consumed = MappedFile::release});
 }

@@ -85,9 +85,9 @@ Bank Bank::pack(const Weights& weights, const cpu::Device& device, const PackOpt
     return bank;
 }
 
-void Bank::unpack(int64_t expert, uint8_t* out) const {
+void Bank::unpack(const uint8_t* panels, uint8_t* out) const {
     for (int64_t row = 0; row < shape.rows; ++row, out += source.row_bytes) {
-        const uint8_t* data = panel(expert, row / kPanelRows).data;
+        const uint8_t* data = panels + row / kPanelRows * panel_stride;
         for (int64_t offset = 0; offset < source.row_bytes;) {
             for (const auto [unit, count, dealt_bits] : kernels->fields) {
                 for (int i = 0; i < count && offset < source.row_bytes; ++i, offset += unit) {

@@ -13,6 +13,10 @@
 
 namespace moeq {
 
+namespace gpu {
+class Resident;
+}
+
 /// Weights that CPU kernels can read: packed panels, or the caller's bytes. Every path reads the same packing.
 struct Bank {
     Format format;
@@ -26,6 +30,8 @@ struct Bank {
     std::shared_ptr<const void> owner;  ///< If not.
     cpu::ScaleTable scales;
     std::vector<float> expert_scales;
+    /// If the weights are on a GPU. Then only the description above is left here.
+    std::shared_ptr<const gpu::Resident> resident;
 
     /// The weights must be valid.
     static Bank view(const Weights& weights, const cpu::Device& device);
@@ -42,8 +48,8 @@ struct Bank {
         return {experts[expert] + index * panel_stride, packed ? nullptr : &source, rows, shape.cols,
                 scales.panel(expert, index)};
     }
-    /// Writes a packed expert's source bytes.
-    void unpack(int64_t expert, uint8_t* out) const;
+    /// Writes the source bytes of an expert, from its packed panels.
+    void unpack(const uint8_t* panels, uint8_t* out) const;
 };
 
 }  // namespace moeq

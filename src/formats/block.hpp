@@ -8,8 +8,9 @@
 //   kFields                   the block's bytes, in order, as runs of 1-, 2- or 4-byte units
 //   reference(block, col)     one weight, in plain scalar code: the definition that kernels are tested against
 //
-// Kernels decode many rows at once, one row in each vector lane, through a `Lanes` object (cpu/kernels/lanes.hpp)
-// whose offsets are those of the source block. An IntegerFormat is cut into steps of 32 columns, and has:
+// Kernels decode many rows at once, one row in each vector lane or GPU thread, through an object `b` whose offsets are
+// those of the source block (cpu/kernels/lanes.hpp, cuda/kernels/lane.hpp). Tables are template arguments, so that a
+// GPU can have its own copy. An IntegerFormat is cut into steps of 32 columns, and has:
 //   codes(b, step, quad)      the unsigned codes of 4 of the step's columns, a byte each, up to kMaxCode
 //   scale(b, step, group)     for each kGroupCols of the step's columns: weight = scale * (code - kZero)
 //   bias(b, step, group)      only if kZero is kHasBias: weight = scale * code + bias
@@ -28,7 +29,8 @@
 
 namespace moeq::format {
 
-/// `count` units of `unit_bytes`. Packing moves whole units, so a decoder must read each at its own size.
+/// `count` units of `unit_bytes`. Packing moves whole units, so a decoder must read each at its own size. A GPU aligns
+/// each field by itself, so codes and scales should not share one.
 struct Field {
     int unit_bytes;
     int count;

@@ -36,7 +36,7 @@ struct CodebookQuant : IntegerFormat {
     static float odd(uint32_t half_of_it) { return static_cast<float>(2 * half_of_it + 1); }
 
     MOEQ_INLINE static auto codes(const auto& b, int /*step*/, int quad) {
-        return b.map(Codes, (b.entries[quad / 2] >> (quad % 2 * 4)) & 0x0F0F0F0F);
+        return b.template map<Codes>((b.entries[quad / 2] >> (quad % 2 * 4)) & 0x0F0F0F0F);
     }
 
     MOEQ_INLINE static auto select(uint32_t mask, auto where_set, auto where_clear) {
@@ -44,11 +44,11 @@ struct CodebookQuant : IntegerFormat {
     }
     /// Looks up the even or the odd two of four indices. Their low bytes are in `low`, and what they have above
     /// those is in `high`, `spacing` bits apart.
-    MOEQ_INLINE static auto look_up_two(const auto& b, const auto& codebook, int parity, auto low, auto high,
-                                        int spacing) {
+    template <const auto& Codebook>
+    MOEQ_INLINE static auto look_up_two(const auto& b, int parity, auto low, auto high, int spacing) {
         const auto tops = select(0xFFFF, high, high << (16 - 2 * spacing)) << (8 - spacing * parity);
         const auto bottoms = low >> (8 * parity);
-        return b.lookup_pair(codebook, spacing == 0 ? bottoms : select(0x00FF00FF, bottoms, tops));
+        return b.template lookup_pair<Codebook>(spacing == 0 ? bottoms : select(0x00FF00FF, bottoms, tops));
     }
     /// Two codebook entries of 8 columns, as `b.entries`.
     MOEQ_INLINE static void spread_two(auto pair, auto& first, auto& second) {
@@ -56,16 +56,18 @@ struct CodebookQuant : IntegerFormat {
         second = select(0xFFFF, pair >> 16, pair >> 2);
     }
     /// A step of four indices.
-    MOEQ_INLINE static void look_up_eights(auto& b, const auto& codebook, auto low, auto high, int spacing) {
-        spread_two(look_up_two(b, codebook, 0, low, high, spacing), b.entries[0], b.entries[2]);
-        spread_two(look_up_two(b, codebook, 1, low, high, spacing), b.entries[1], b.entries[3]);
+    template <const auto& Codebook>
+    MOEQ_INLINE static void look_up_eights(auto& b, auto low, auto high, int spacing) {
+        spread_two(look_up_two<Codebook>(b, 0, low, high, spacing), b.entries[0], b.entries[2]);
+        spread_two(look_up_two<Codebook>(b, 1, low, high, spacing), b.entries[1], b.entries[3]);
     }
     /// A step of eight indices, whose low bytes start at `offset`.
-    MOEQ_INLINE static void look_up_fours(auto& b, const auto& codebook, int offset, auto high, int spacing) {
+    template <const auto& Codebook>
+    MOEQ_INLINE static void look_up_fours(auto& b, int offset, auto high, int spacing) {
         MOEQ_UNROLL
         for (int half = 0; half < 2; ++half) {
-            const auto even = look_up_two(b, codebook, 0, b.word(offset + 4 * half), high >> (4 * half), spacing);
-            const auto odd = look_up_two(b, codebook, 1, b.word(offset + 4 * half), high >> (4 * half), spacing);
+            const auto even = look_up_two<Codebook>(b, 0, b.word(offset + 4 * half), high >> (4 * half), spacing);
+            const auto odd = look_up_two<Codebook>(b, 1, b.word(offset + 4 * half), high >> (4 * half), spacing);
             const auto front = select(0x0F0F0F0F, even, odd << 4);  // columns 0 and 1 of all four
             const auto back = select(0x0F0F0F0F, even >> 4, odd);
             b.entries[2 * half] = select(0xFFFF, front, back << 16);
@@ -77,7 +79,8 @@ struct CodebookQuant : IntegerFormat {
         b.entries[entry] = select(0x88888888, signs, b.entries[entry]);
     }
     MOEQ_INLINE static void set_seven_signs(auto& b, int entry, auto signs) {
-        set_signs(b, entry, b.lookup(kLowSignNibbles, signs) ^ b.lookup(kHighSignNibbles, signs >> 4));
+        set_signs(b, entry,
+                  b.template lookup<kLowSignNibbles>(signs) ^ b.template lookup<kHighSignNibbles>(signs >> 4));
     }
     /// From a word of 4 x 7 bits.
     MOEQ_INLINE static void set_packed_signs(auto& b, int offset) {
@@ -114,7 +117,7 @@ struct IQ2_XXS : Iq2Quant {
     }
 
     MOEQ_INLINE static void look_up(auto& b, int step) {
-        look_up_eights(b, kIq2XxsCodebook, b.word(2 + 8 * step), b.word(2), 0);
+        look_up_eights<kIq2XxsCodebook>(b, b.word(2 + 8 * step), b.word(2), 0);
         set_packed_signs(b, 6 + 8 * step);
     }
     MOEQ_INLINE static auto scale(const auto& b, int step, int /*group*/) {
@@ -126,7 +129,7 @@ struct IQ2_XXS : Iq2Quant {
 struct IQ2_XS : Iq2Quant {
     static constexpr const char* kName = "iq2_xs";
     static constexpr int kGgufType = 17, kBlockBytes = 74, kGroupCols = 16;
-    static constexpr Field kFields[] = {{2, 1}, {4, 18}};
+    static constexpr Field kFields[] = {{2, 1}, {4, 16}, {4, 2}};
 
     static float reference(const uint8_t* block, int col) {
         const auto entry = load<uint16_t>(block + 2 + col / 8 * 2);
@@ -138,7 +141,7 @@ struct IQ2_XS : Iq2Quant {
         MOEQ_UNROLL
         for (int entry = 0; entry < 4; entry += 2) {
             const auto two = b.word(2 + 8 * step + 2 * entry);
-            spread_two(b.lookup_pair(kIq2XsCodebook, two), b.entries[entry], b.entries[entry + 1]);
+            spread_two(b.template lookup_pair<kIq2XsCodebook>(two), b.entries[entry], b.entries[entry + 1]);
             set_seven_signs(b, entry, two >> 9);
             set_seven_signs(b, entry + 1, two >> 25);
         }
@@ -162,7 +165,7 @@ struct IQ2_S : Iq2Quant {
     }
 
     MOEQ_INLINE static void look_up(auto& b, int step) {
-        look_up_eights(b, kIq2SCodebook, b.word(2 + 4 * step), b.as_word(b.i8(66 + step)), 2);
+        look_up_eights<kIq2SCodebook>(b, b.word(2 + 4 * step), b.as_word(b.i8(66 + step)), 2);
         set_dealt_signs(b, 34 + 4 * step);
     }
     MOEQ_INLINE static auto scale(const auto& b, int step, int group) {
@@ -176,7 +179,7 @@ struct IQ2_S : Iq2Quant {
 struct IQ3_XXS : CodebookQuant<kIq3XxsCodes, 126, 64> {
     static constexpr const char* kName = "iq3_xxs";
     static constexpr int kGgufType = 18, kBlockBytes = 98;
-    static constexpr Field kFields[] = {{2, 1}, {4, 24}};
+    static constexpr Field kFields[] = {{2, 1}, {4, 16}, {4, 8}};
 
     static float reference(const uint8_t* block, int col) {
         const auto word = load<uint32_t>(block + 66 + col / 32 * 4);
@@ -185,7 +188,7 @@ struct IQ3_XXS : CodebookQuant<kIq3XxsCodes, 126, 64> {
     }
 
     MOEQ_INLINE static void look_up(auto& b, int step) {
-        look_up_fours(b, kIq3XxsCodebook, 2 + 8 * step, b.word(2), 0);
+        look_up_fours<kIq3XxsCodebook>(b, 2 + 8 * step, b.word(2), 0);
         set_packed_signs(b, 66 + 4 * step);
     }
     MOEQ_INLINE static auto scale(const auto& b, int step, int /*group*/) {
@@ -208,7 +211,7 @@ struct IQ3_S : CodebookQuant<kIq3SCodes, 31, 16> {
     }
 
     MOEQ_INLINE static void look_up(auto& b, int step) {
-        look_up_fours(b, kIq3SCodebook, 2 + 8 * step, b.as_word(b.i8(66 + step)), 1);
+        look_up_fours<kIq3SCodebook>(b, 2 + 8 * step, b.as_word(b.i8(66 + step)), 1);
         set_dealt_signs(b, 74 + 4 * step);
     }
     MOEQ_INLINE static auto scale(const auto& b, int step, int /*group*/) {
@@ -234,7 +237,7 @@ struct IQ1_S : Iq1Quant {
 
     MOEQ_INLINE static void look_up(auto& b, int step) {
         const auto high = b.i16(34 + 2 * step);
-        look_up_eights(b, kIq1Codebook, b.word(2 + 4 * step), b.as_word(high), 3);
+        look_up_eights<kIq1Codebook>(b, b.word(2 + 4 * step), b.as_word(high), 3);
         MOEQ_UNROLL
         for (int entry = 0; entry < 4; ++entry) set_signs(b, entry, b.as_word(high >> 15));
     }
@@ -264,7 +267,7 @@ struct IQ1_M : Iq1Quant {
 
     MOEQ_INLINE static void look_up(auto& b, int step) {
         const auto high = b.i16(32 + 2 * step);
-        look_up_eights(b, kIq1Codebook, b.word(4 * step), b.as_word(high), 4);
+        look_up_eights<kIq1Codebook>(b, b.word(4 * step), b.as_word(high), 4);
         MOEQ_UNROLL
         for (int entry = 0; entry < 4; ++entry) set_signs(b, entry, b.as_word((high << (28 - 4 * entry)) >> 31));
     }

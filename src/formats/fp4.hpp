@@ -36,7 +36,7 @@ struct MXFP4 : FP4Quant {
     }
 
     MOEQ_INLINE static auto codes(const auto& b, int /*step*/, int quad) {
-        return b.map(kCodes, layered_quad(b, 1, 16, 4, 0, quad));
+        return b.template map<kCodes>(layered_quad(b, 1, 16, 4, 0, quad));
     }
     MOEQ_INLINE static auto scale(const auto& b, int /*step*/, int /*group*/) {
         const auto e = b.i8(0) & 255;
@@ -64,7 +64,7 @@ struct NVFP4 : FP4Quant {
     }
 
     MOEQ_INLINE static auto codes(const auto& b, int step, int quad) {
-        return b.map(kCodes, b.bits(4 + 16 * step + quad / 4 * 8 + quad % 2 * 4, quad / 2 % 2 * 4, 4));
+        return b.template map<kCodes>(b.bits(4 + 16 * step + quad / 4 * 8 + quad % 2 * 4, quad / 2 % 2 * 4, 4));
     }
     MOEQ_INLINE static auto scale(const auto& b, int step, int group) {
         const auto code = b.i8(2 * step + group);
@@ -88,7 +88,7 @@ struct SideScaledFP4 : FP4Quant {
     }
 
     MOEQ_INLINE static auto codes(const auto& b, int /*step*/, int quad) {
-        return b.map(kCodes, dealt_quad(b, 0, 4, quad));
+        return b.template map<kCodes>(dealt_quad(b, 0, 4, quad));
     }
     MOEQ_INLINE static auto scale(const auto& b, int /*step*/, int group) { return b.side_scale(group); }
 };

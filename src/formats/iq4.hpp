@@ -22,7 +22,7 @@ struct NonLinearQuant : IntegerFormat {
     }
 
     MOEQ_INLINE static auto codes(const auto& b, int step, int quad) {
-        return b.map(kCodes, layered_quad(b, First + 16 * step, 16, 4, 0, quad));
+        return b.template map<kCodes>(layered_quad(b, First + 16 * step, 16, 4, 0, quad));
     }
 };
 
@@ -46,7 +46,7 @@ struct IQ4_NL : NonLinearQuant<2> {
 struct IQ4_XS : NonLinearQuant<8> {
     static constexpr const char* kName = "iq4_xs";
     static constexpr int kGgufType = 23, kBlockCols = 256, kBlockBytes = 136;
-    static constexpr Field kFields[] = {{2, 2}, {4, 33}};
+    static constexpr Field kFields[] = {{2, 2}, {4, 1}, {4, 32}};
     static constexpr Encoding kEncoding = {.table = kLevels, .sub_scales = {-32, 31}};
 
     static float reference(const uint8_t* block, int col) {

@@ -14,7 +14,7 @@ template <int Bits>
 struct ScaleMinQuant : IntegerFormat {
     static constexpr int kFifths = 16, kNibbles = kFifths + 32 * (Bits - 4);
     static constexpr int kBlockCols = 256, kBlockBytes = kNibbles + 128, kMaxCode = (1 << Bits) - 1, kZero = kHasBias;
-    static constexpr Field kFields[] = {{2, 2}, {4, kBlockBytes / 4 - 1}};
+    static constexpr Field kFields[] = {{2, 2}, {4, 3}, {4, 8 * (Bits - 4)}, {4, 32}};
     static constexpr Encoding kEncoding = {.levels = {0, kMaxCode}, .sub_scales = {0, 63}};
     static constexpr int kScale = 0, kMin = 1;
 
@@ -75,7 +75,7 @@ struct Q2_K : IntegerFormat {
     static constexpr const char* kName = "q2_k";
     static constexpr int kGgufType = 10, kBlockCols = 256, kBlockBytes = 84;
     static constexpr int kGroupCols = 16, kMaxCode = 3, kZero = kHasBias;
-    static constexpr Field kFields[] = {{4, 20}, {2, 2}};
+    static constexpr Field kFields[] = {{4, 4}, {4, 16}, {2, 2}};
     static constexpr Encoding kEncoding = {.group_cols = 16, .levels = {0, 3}, .sub_scales = {0, 15}};
 
     static float reference(const uint8_t* block, int col) {
@@ -107,7 +107,7 @@ struct Q3_K : IntegerFormat {
     static constexpr const char* kName = "q3_k";
     static constexpr int kGgufType = 11, kBlockCols = 256, kBlockBytes = 110;
     static constexpr int kGroupCols = 16, kMaxCode = 7, kZero = 4;
-    static constexpr Field kFields[] = {{4, 27}, {2, 1}};
+    static constexpr Field kFields[] = {{4, 8}, {4, 16}, {4, 3}, {2, 1}};
     static constexpr Encoding kEncoding = {.group_cols = 16, .levels = {-4, 3}, .sub_scales = {-32, 31}};
 
     static float reference(const uint8_t* block, int col) {
@@ -144,7 +144,7 @@ struct Q6_K : IntegerFormat {
     static constexpr const char* kName = "q6_k";
     static constexpr int kGgufType = 14, kBlockCols = 256, kBlockBytes = 210;
     static constexpr int kGroupCols = 16, kMaxCode = 63, kZero = 32;
-    static constexpr Field kFields[] = {{4, 48}, {1, 16}, {2, 1}};
+    static constexpr Field kFields[] = {{4, 32}, {4, 16}, {1, 16}, {2, 1}};
     static constexpr Encoding kEncoding = {.group_cols = 16, .levels = {-32, 31}, .sub_scales = {-128, 127}};
 
     static float reference(const uint8_t* block, int col) {

@@ -67,7 +67,7 @@ struct Q8_1 : ByteQuant<4> {
 struct Q8_K : ByteQuant<4> {
     static constexpr const char* kName = "q8_k";
     static constexpr int kGgufType = 15, kBlockCols = 256, kBlockBytes = 292;
-    static constexpr Field kFields[] = {{4, 73}};
+    static constexpr Field kFields[] = {{4, 1}, {4, 64}, {4, 8}};
     static constexpr Encoding kEncoding = {.group_cols = 256, .levels = kLevels, .scale_type = ScaleType::f32};
 
     static float reference(const uint8_t* block, int col) { return load<float>(block) * level(block, col); }

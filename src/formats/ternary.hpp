@@ -38,7 +38,8 @@ struct TQ2_0 : TernaryQuant<66> {
 struct TQ1_0 : TernaryQuant<54> {
     static constexpr const char* kName = "tq1_0";
     static constexpr int kGgufType = 34, kMaxCode = 2;
-    static constexpr uint8_t kPowersOf3[] = {1, 3, 9, 27, 81};
+
+    MOEQ_INLINE static uint8_t power_of_3(int exponent) { return 0x51'1B'09'03'01U >> (8 * exponent); }
 
     struct Place {
         int byte;
@@ -52,13 +53,13 @@ struct TQ1_0 : TernaryQuant<54> {
 
     static float reference(const uint8_t* block, int col) {
         const auto [byte, layer] = place(col);
-        const int digit = (block[byte] * kPowersOf3[layer] % 256 * 3) >> 8;
+        const int digit = (block[byte] * power_of_3(layer) % 256 * 3) >> 8;
         return static_cast<float>(digit - kZero) * load_f16(block + 52);
     }
     static void encode(const Quantized& q, uint8_t* block) {
         for (int col = 0; col < kBlockCols; ++col) {
             const auto [byte, layer] = place(col);
-            block[byte] += (q.codes[col] + kZero) * kPowersOf3[4 - layer];
+            block[byte] += (q.codes[col] + kZero) * power_of_3(4 - layer);
         }
         for (int byte = 0; byte < 52; ++byte) block[byte] = ceil_div(block[byte] * 256, 243);
         store_f16(block + 52, q.scales[0]);
@@ -68,7 +69,7 @@ struct TQ1_0 : TernaryQuant<54> {
     MOEQ_INLINE static auto codes(const auto& b, int step, int quad) {
         const Place at = place(32 * step + 4 * quad);
         const auto digit = [&](auto high_bytes) MOEQ_INLINE_LAMBDA {
-            return b.high_products(b.low_products(high_bytes & 0xFF00FF00, kPowersOf3[at.layer]), 3);
+            return b.high_products(b.low_products(high_bytes & 0xFF00FF00, power_of_3(at.layer)), 3);
         };
         return digit(b.word(at.byte) << 8) | digit(b.word(at.byte)) << 8;
     }

@@ -49,8 +49,11 @@ void check_integers(const char* name, const ConstMatrix& matrix, int64_t rows, i
     check_layout(name, matrix, rows, cols);
 }
 
-void check_ids(const ConstMatrix& ids, int64_t experts, const char* name) {
+void check_slot_count(const ConstMatrix& ids, const char* name) {
     require(ids.cols <= kMaxSlots, name, " has ", ids.cols, " slots for each token, and the limit is ", kMaxSlots);
+}
+
+void check_ids(const ConstMatrix& ids, int64_t experts, const char* name) {
     for (int64_t token = 0; token < ids.rows; ++token) {
         for (int64_t slot = 0; slot < ids.cols; ++slot) {
             const int64_t id = integer_at(ids, token, slot);
@@ -70,6 +73,8 @@ void check_overlap(const char* output_name, const ConstMatrix& output, const cha
             " overlaps other tokens' rows of ", input_name);
 }
 
+bool overlap(const ConstMatrix& first, const ConstMatrix& second) { return Extent(first).meets(Extent(second)); }
+
 void check_apart(const char* names, const ConstMatrix& first, const ConstMatrix& second) {
     const Extent a(first.data <= second.data ? first : second);
     const Extent b(first.data <= second.data ? second : first);
@@ -83,9 +88,8 @@ void check_options(const Options& options) {
             static_cast<int>(options.precision), " is unknown");
     require(options.kernel >= Kernel::automatic && options.kernel <= Kernel::gemm, "kernel ",
             static_cast<int>(options.kernel), " is unknown");
+    if (!options.repack && options.context.state().gpu) fail(Status::unsupported, "repack is off, and a GPU needs its own copy");
 }
-
-void check_call(const CallOptions& call) { require(call.stream == nullptr, "stream is set, and the CPU has none"); }
 
 Shape checked_shape(const char* name, const Operand& operand) {
     if (const auto* packed = std::get_if<PackedWeights>(&operand)) return packed->shape();
@@ -98,16 +102,19 @@ Shape checked_shape(const char* name, const Operand& operand) {
     return weights.shape;
 }
 
-cpu::Projection make_projection(const Operand& operand, const Options& options) {
-    std::shared_ptr<const Bank> bank;
-    if (const auto* packed = std::get_if<PackedWeights>(&operand)) {
-        bank = packed->bank();
-    } else if (options.repack) {
-        bank = std::get<Weights>(operand).pack(options.context).bank();
-    } else {
-        bank = std::make_shared<const Bank>(Bank::view(std::get<Weights>(operand), options.context.state().cpu));
+std::shared_ptr<const Bank> make_bank(const Operand& operand, const Options& options) {
+    if (const auto* packed = std::get_if<PackedWeights>(&operand)) return packed->bank();
+    const auto& weights = std::get<Weights>(operand);
+    if (options.repack) return weights.pack(options.context).bank();
+    return std::make_shared<const Bank>(Bank::view(weights, options.context.state().cpu));
+}
+
+cpu::Projection make_projection(std::shared_ptr<const Bank> bank, const Options& options) {
+    if (bank->resident) {
+        fail(Status::invalid_argument, "the weights were packed for ", bank->resident->device().name(),
+             ", and the CPU must read them");
     }
-    return {bank, options.context.state().cpu.path, options};
+    return {std::move(bank), options.context.state().cpu.path, options};
 }
 
 int64_t integer_at(const ConstMatrix& matrix, int64_t row, int64_t col) {

@@ -21,11 +21,13 @@ inline constexpr int64_t kAny = -1;
 
 void check_floats(const char* name, const ConstMatrix& matrix, int64_t rows, int64_t cols);
 void check_integers(const char* name, const ConstMatrix& matrix, int64_t rows, int64_t cols);
+void check_slot_count(const ConstMatrix& ids, const char* name = "ids");
 /// Every id is -1 or an expert's.
 void check_ids(const ConstMatrix& ids, int64_t experts, const char* name = "ids");
 /// Calls run a chunk of tokens at a time, so an output may overlap an input only token by token.
 void check_overlap(const char* output_name, const ConstMatrix& output, const char* input_name,
                    const ConstMatrix& input);
+bool overlap(const ConstMatrix& first, const ConstMatrix& second);
 /// Two outputs may be different columns of one matrix, and may not otherwise overlap.
 void check_apart(const char* names, const ConstMatrix& first, const ConstMatrix& second);
 void check_shape(const Shape& shape);
@@ -35,12 +37,12 @@ void check_routing(const RouterConfig& config, int64_t experts);
 /// Of validated weights. `gate` is null if there is none.
 void check_experts(const Shape* gate, const Shape& up, const Shape& down, const ExpertsConfig& config);
 void check_options(const Options& options);
-void check_call(const CallOptions& call);
 
 /// Validates the operand, and returns its shape.
 Shape checked_shape(const char* name, const Operand& operand);
 /// Packs the operand if the options ask for it and it is not packed yet.
-cpu::Projection make_projection(const Operand& operand, const Options& options);
+std::shared_ptr<const Bank> make_bank(const Operand& operand, const Options& options);
+cpu::Projection make_projection(std::shared_ptr<const Bank> bank, const Options& options);
 
 /// An element of a matrix that has passed its check.
 int64_t integer_at(const ConstMatrix& matrix, int64_t row, int64_t col);

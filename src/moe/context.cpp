@@ -1,5 +1,6 @@
 #include "moe/context.hpp"
 
+#include <charconv>
 #include <map>
 #include <mutex>
 
@@ -13,10 +14,31 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 
-/// Whether this build has the device. A name that is no device's is an error.
-bool has_device(std::string_view device) {
-    constexpr Named<bool> kDevices[] = {{"cpu", true}, {"cuda", false}, {"metal", false}};
-    return find_named(kDevices, device.starts_with("cuda:") ? "cuda" : device, "device").value;
+enum class DeviceKind { cpu, cuda, metal };
+
+struct DeviceName {
+    DeviceKind kind;
+    int index = 0;
+
+    auto operator<=>(const DeviceName&) const = default;
+};
+
+/// A name that is no device's is an error.
+DeviceName parse_device(std::string_view device) {
+    constexpr Named<DeviceKind> kKinds[] = {{"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}, {"metal", DeviceKind::metal}};
+    constexpr std::string_view kNumbered = "cuda:";
+    if (!same_name(device.substr(0, kNumbered.size()), kNumbered)) return {find_named(kKinds, device, "device").value};
+    DeviceName name{DeviceKind::cuda};
+    const auto [end, error] = std::from_chars(device.data() + kNumbered.size(), device.data() + device.size(), name.index);
+    require(error == std::errc() && end == device.data() + device.size() && name.index >= 0, "device ", quote(device),
+            " must end in the number of a GPU");
+    return name;
+}
+
+gpu::Placement& placement_of(const Context::State& state) {
+    gpu::Placement* placement = state.gpu ? state.gpu->placement() : nullptr;
+    if (placement == nullptr) fail(Status::invalid_argument, "this context has no vram_budget");
+    return *placement;
 }
 
 /// Checks the options, and returns the thread count that they mean.
@@ -24,9 +46,11 @@ int resolve_threads(const ContextOptions& options) {
     require(options.threads >= 0 && options.threads <= kMaxThreads, "threads must be from 1 to ", kMaxThreads,
             ", or 0 for the default, not ", options.threads);
     require(options.partitions >= 0, "partitions must not be negative, and is ", options.partitions);
-    if (!has_device(options.device)) {
-        fail(Status::unsupported, "device ", quote(options.device), " is not in this build, which has: cpu");
-    }
+    const DeviceKind kind = parse_device(options.device).kind;
+    if (kind == DeviceKind::metal) fail(Status::unsupported, "device ", quote(options.device), " is not in this build");
+    require(!options.vram_budget || kind != DeviceKind::cpu, "vram_budget is set, and the device is the CPU");
+    require(options.vram_budget.value_or(0) >= 0 && options.stream_tokens >= 0, "vram_budget and stream_tokens must not be negative");
+    require(options.vram_budget || options.stream_tokens == 0, "stream_tokens is set, and there is no vram_budget");
     if (options.partitions > 1) {
         fail(Status::unsupported, "partitions is ", options.partitions, ", and this build runs one");
     }
@@ -39,30 +63,45 @@ int resolve_threads(const ContextOptions& options) {
 Context::Context() : Context(shared({})) {}
 
 Context::Context(const ContextOptions& options)
-    : state_(new State{.cpu{cpu::choose_path(options.isa), resolve_threads(options), options.executor}}) {}
+    : state_(new State{.cpu{cpu::choose_path(options.isa), resolve_threads(options), options.executor}}) {
+    if (const DeviceName name = parse_device(options.device); name.kind == DeviceKind::cuda) {
+        state_->gpu = gpu::open_cuda(name.index, options, state_->cpu);
+    }
+}
 
 Context Context::shared(const ContextOptions& options) {
     require(!options.executor, "a context with an executor cannot be shared by its options: construct it");
+    require(!options.vram_budget, "a context with a vram_budget cannot be shared by its options: construct it");
     static std::mutex mutex;
-    static std::map<std::pair<int, const cpu::Path*>, Context> contexts;
-    const std::pair key(resolve_threads(options), &cpu::choose_path(options.isa));
+    static std::map<std::tuple<int, const cpu::Path*, DeviceName>, Context> contexts;
+    const std::tuple key(resolve_threads(options), &cpu::choose_path(options.isa), parse_device(options.device));
     const std::lock_guard lock(mutex);
     return contexts.try_emplace(key, options).first->second;
 }
 
 int Context::threads() const { return state_->cpu.threads; }
 
-// NOLINTBEGIN(readability-convert-member-functions-to-static): properties of a context, with one possible value
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): a property of a context, with one possible value
 int Context::partitions() const { return 1; }
 
-const char* Context::device() const { return "cpu"; }
-// NOLINTEND(readability-convert-member-functions-to-static)
+const char* Context::device() const { return state_->gpu ? state_->gpu->name().c_str() : "cpu"; }
 
 const char* Context::isa() const { return state_->cpu.path.name; }
 
 int64_t Context::scratch_bytes() const {
-    return static_cast<int64_t>(state_->cpu.scratch.bytes() + state_->plans.bytes() + state_->routing.bytes());
+    return static_cast<int64_t>(state_->cpu.scratch.bytes() + state_->plans.bytes() + state_->routing.bytes()) +
+           (state_->gpu ? state_->gpu->scratch_bytes() : 0);
 }
+
+bool Context::take_bad_id_flag() const { return state_->gpu && state_->gpu->take_bad_id_flag(); }
+
+PerExpert Context::routing_counts() const { return placement_of(*state_).routing_counts(); }
+
+void Context::set_routing_counts(const PerExpert& counts) const { placement_of(*state_).set_routing_counts(counts); }
+
+void Context::rebalance() const { placement_of(*state_).rebalance(); }
+
+PerExpert Context::resident_experts() const { return placement_of(*state_).resident_experts(); }
 
 const char* version() { return MOEQ_VERSION; }
 
@@ -72,8 +111,16 @@ std::vector<std::string> isas() {
     return names;
 }
 
+std::vector<std::string> devices() {
+    std::vector<std::string> names = {"cpu"};
+    for (int index = 0, count = gpu::cuda_device_count(); index < count; ++index) names.push_back(concat("cuda:", index));
+    return names;
+}
+
 bool supports(Format format, std::string_view device) {
-    return has_device(device) && cpu::product_kernel(cpu::choose_path(""), cpu::kFloat, format.info()) != nullptr;
+    const DeviceKind kind = parse_device(device).kind;
+    if (kind != DeviceKind::cpu) return kind == DeviceKind::cuda && gpu::cuda_is_built();
+    return cpu::product_kernel(cpu::choose_path(""), cpu::kFloat, format.info()) != nullptr;
 }
 
 }  // namespace moeq

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cpu/device.hpp"
+#include "gpu/device.hpp"
 #include "moeq/context.hpp"
 #include "support/scratch.hpp"
 
@@ -11,6 +12,7 @@ struct Context::State {
     cpu::Device cpu;
     ScratchPool plans = {};
     ScratchPool routing = {};
+    std::shared_ptr<gpu::Device> gpu = {};  ///< Null on the CPU.
 };
 
 }  // namespace moeq

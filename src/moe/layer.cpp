@@ -5,6 +5,7 @@
 #include "cpu/batch.hpp"
 #include "moe/arguments.hpp"
 #include "moe/context.hpp"
+#include "moe/staging.hpp"
 #include "moeq/linear.hpp"
 #include "support/stopwatch.hpp"
 
@@ -55,6 +56,27 @@ Matrix carve_matrix(Carver& carver, int64_t rows, int64_t cols) {
 
 float* floats_of(const Matrix& matrix) { return static_cast<float*>(matrix.data); }
 
+/// A layer's own scratch, wherever the layer runs.
+class RoutingScratch {
+  public:
+    template <class Layout>
+    RoutingScratch(Context::State& context, void* stream, Layout layout) {
+        if (!context.gpu) {
+            on_host_.emplace(context.routing, layout);
+            return;
+        }
+        Carver sizing;
+        layout(sizing);
+        on_gpu_ = context.gpu->routing_scratch(sizing.used(), stream);
+        Carver carver(on_gpu_.data);
+        layout(carver);
+    }
+
+  private:
+    std::optional<ScratchPool::Lease> on_host_;
+    gpu::Scratch on_gpu_;
+};
+
 }  // namespace
 
 void LayerWeights::validate() const {
@@ -87,6 +109,8 @@ struct Layer::State {
     Experts experts;
     std::optional<Experts> shared;
     std::optional<Linear> shared_gate;
+    gpu::Device* gpu = context.state().gpu.get();
+    std::shared_ptr<void> logit_bias_on_gpu, token_experts_on_gpu;
 
     State(const LayerWeights& weights, const Builder& build)
         : context(build.options.context),
@@ -98,6 +122,10 @@ struct Layer::State {
         for (int64_t i = 0; i < std::ssize(token_experts); ++i) {
             token_experts[i] = static_cast<int32_t>(integer_at(weights.token_experts, i / top_k(), i % top_k()));
         }
+        if (gpu != nullptr) {
+            logit_bias_on_gpu = gpu->upload(std::as_bytes(std::span(logit_bias)));
+            token_experts_on_gpu = gpu->upload(std::as_bytes(std::span(token_experts)));
+        }
         if (!weights.shared) return;
         shared = build.experts(*weights.shared, {weights.shared->activation});
         if (weights.shared->output_gate) shared_gate = build.logits(*weights.shared->output_gate);
@@ -106,18 +134,21 @@ struct Layer::State {
     int64_t top_k() const { return router.config().top_k; }
     int64_t vocabulary() const { return std::ssize(token_experts) / top_k(); }
     int64_t chunk_tokens(int64_t tokens) const {
-        return cpu::chunk_tokens(tokens,
-                                 4 * (experts.num_experts() + 2 * top_k() + (shared ? 2 * experts.hidden_size() : 0)));
+        const int64_t bytes = 4 * (experts.num_experts() + 2 * top_k() + (shared ? 2 * experts.hidden_size() : 0));
+        if (gpu == nullptr) return cpu::chunk_tokens(tokens, bytes);
+        // Every chunk reads all the weights, which costs a GPU more than it saves in scratch.
+        constexpr int64_t kScratchBytes = 512 << 20;
+        return tokens == 0 ? 1 : ceil_div(tokens, ceil_div(tokens, std::max<int64_t>(kScratchBytes / bytes, 1)));
     }
 
     /// `token_ids` is null if the caller gave none.
-    void check_inputs(const ConstMatrix& x, const ConstMatrix* token_ids, const CallOptions& call) const {
-        check_call(call);
+    void check_inputs(const ConstMatrix& x, const ConstMatrix* token_ids, const Staging& staging) const {
         check_floats("x", x, kAny, experts.hidden_size());
         if (token_ids != nullptr) check_integers("token_ids", *token_ids, x.rows, 1);
         if (vocabulary() == 0) return;
         if (token_ids == nullptr)
             fail(Status::invalid_argument, "this layer picks experts by token id, and needs token_ids");
+        if (!staging.on_host("token_ids", *token_ids)) return;
         for (int64_t t = 0; t < x.rows; ++t) {
             const int64_t id = integer_at(*token_ids, t, 0);
             require(id >= 0 && id < vocabulary(), "token_ids[", t, "] is ", id, ", and must be from 0 to ",
@@ -125,40 +156,63 @@ struct Layer::State {
         }
     }
 
-    /// Routes the tokens of x, whose ids start at row `first`, and writes as many rows of the others.
-    void route(const ConstMatrix& x, const ConstMatrix* token_ids, int64_t first, Matrix scores, Matrix ids,
-               Matrix weights, const CallOptions& call) const {
-        Stopwatch watch(call.times);
-        scores.rows = ids.rows = weights.rows = x.rows;
-        logits(x, scores);
-        for (int64_t t = 0; t < x.rows; ++t) {
+    /// Adds the bias to the scores, and looks up the tokens' experts if the layer routes by them.
+    void prepare_routing(const Matrix& scores, const ConstMatrix& token_ids, const Matrix& ids, void* stream) const {
+        if (logit_bias.empty() && vocabulary() == 0) return;
+        if (gpu != nullptr) {
+            return gpu->prepare_routing({static_cast<const float*>(logit_bias_on_gpu.get()),
+                                         static_cast<const int32_t*>(token_experts_on_gpu.get()), vocabulary()},
+                                        scores, token_ids, ids, stream);
+        }
+        for (int64_t t = 0; t < scores.rows; ++t) {
             for (size_t e = 0; e < logit_bias.size(); ++e) floats_of(scores)[t * scores.cols + e] += logit_bias[e];
             if (vocabulary() == 0) continue;
-            const int32_t* mine = &token_experts[integer_at(*token_ids, first + t, 0) * top_k()];
+            const int32_t* mine = &token_experts[integer_at(token_ids, t, 0) * top_k()];
             for (int64_t k = 0; k < top_k(); ++k) set_integer(ids, t, k, mine[k]);
         }
-        vocabulary() == 0 ? router(scores, ids, weights) : router.weigh(scores, ids, weights);
+    }
+
+    /// Routes the tokens of x, whose ids start at row `first`, and writes as many rows of the others.
+    void route(const ConstMatrix& x, const ConstMatrix& token_ids, int64_t first, Matrix scores, Matrix ids,
+               Matrix weights, const CallOptions& call) const {
+        const bool timed_gpu = gpu != nullptr && call.times != nullptr;
+        if (timed_gpu) gpu->wait(call.stream);
+        Stopwatch watch(call.times);
+        const CallOptions untimed{.stream = call.stream};
+        scores.rows = ids.rows = weights.rows = x.rows;
+        logits(x, scores, untimed);
+        prepare_routing(scores, vocabulary() != 0 ? token_ids.slice(first, x.rows) : token_ids, ids, call.stream);
+        vocabulary() == 0 ? router(scores, ids, weights, untimed) : router.weigh(scores, ids, weights, untimed);
+        if (timed_gpu) gpu->wait(call.stream);
         watch.lap(&StageTimes::route);
     }
 
     /// `ids` and `weights` are room for a number for each token.
     void run_shared(const ConstMatrix& x, int32_t* ids, float* weights, const Matrix& y,
                     const CallOptions& call) const {
-        std::fill_n(ids, x.rows, 0);
-        if (shared_gate) (*shared_gate)(x, {weights, x.rows, 1});
-        for (float& weight : std::span(weights, x.rows)) weight = shared_gate ? 1 / (1 + std::exp(-weight)) : 1;
+        if (shared_gate) (*shared_gate)(x, {weights, x.rows, 1}, {.stream = call.stream});
+        if (gpu != nullptr) {
+            gpu->route_to_shared(ids, weights, x.rows, shared_gate.has_value(), call.stream);
+        } else {
+            std::fill_n(ids, x.rows, 0);
+            for (float& weight : std::span(weights, x.rows)) weight = shared_gate ? 1 / (1 + std::exp(-weight)) : 1;
+        }
         if (shared) (*shared)(x, {ids, x.rows, 1}, {weights, x.rows, 1}, y.slice(0, x.rows), call);
     }
 
-    void run(const ConstMatrix& x, const ConstMatrix* token_ids, const Matrix& y, const CallOptions& call) const {
-        check_inputs(x, token_ids, call);
+    void run(ConstMatrix x, const ConstMatrix* token_ids, Matrix y, const CallOptions& call) const {
+        Staging staging(gpu, call);
+        check_inputs(x, token_ids, staging);
         check_floats("out", y, x.rows, experts.hidden_size());
         check_overlap("out", y, "x", x);
         if (token_ids != nullptr) check_overlap("out", y, "token_ids", *token_ids);
+        const ConstMatrix numbers = vocabulary() != 0 ? staging.input("token_ids", *token_ids) : ConstMatrix();
+        x = staging.input("x", x);
+        y = staging.output("out", y);
 
         const int64_t chunk = chunk_tokens(x.rows);
         Matrix scores, ids, weights, from_shared;
-        const ScratchPool::Lease lease(context.state().routing, [&](Carver& carver) {
+        const RoutingScratch scratch(context.state(), call.stream, [&](Carver& carver) {
             scores = carve_matrix<float>(carver, chunk, experts.num_experts());
             ids = carve_matrix<int32_t>(carver, chunk, top_k());
             weights = carve_matrix<float>(carver, chunk, top_k());
@@ -167,34 +221,41 @@ struct Layer::State {
         for (int64_t first = 0; first < x.rows; first += chunk) {
             const ConstMatrix part = x.slice(first, std::min(chunk, x.rows - first));
             if (shared) run_shared(part, static_cast<int32_t*>(ids.data), floats_of(weights), from_shared, call);
-            route(part, token_ids, first, scores, ids, weights, call);
+            route(part, numbers, first, scores, ids, weights, call);
             experts.add_to(floats_of(from_shared), part, ids.slice(0, part.rows), weights.slice(0, part.rows),
                            y.slice(first, part.rows), call);
         }
+        staging.finish();
     }
 
-    void route_all(const ConstMatrix& x, const ConstMatrix* token_ids, const Matrix& ids, const Matrix& weights,
+    void route_all(ConstMatrix x, const ConstMatrix* token_ids, Matrix ids, Matrix weights,
                    const CallOptions& call) const {
-        check_inputs(x, token_ids, call);
+        Staging staging(gpu, call);
+        check_inputs(x, token_ids, staging);
         check_integers("ids", ids, x.rows, top_k());
         check_floats("weights", weights, x.rows, top_k());
-        for (const ConstMatrix* input : {&x, token_ids}) {
+        for (const ConstMatrix* input : {&std::as_const(x), token_ids}) {
             if (input == nullptr) continue;
             check_overlap("ids", ids, input == &x ? "x" : "token_ids", *input);
             check_overlap("weights", weights, input == &x ? "x" : "token_ids", *input);
         }
         check_apart("ids and weights", ids, weights);
+        const ConstMatrix numbers = vocabulary() != 0 ? staging.input("token_ids", *token_ids) : ConstMatrix();
+        x = staging.input("x", x);
+        ids = staging.output("ids", ids);
+        weights = staging.output("weights", weights);
 
         const int64_t chunk = chunk_tokens(x.rows);
         Matrix scores;
-        const ScratchPool::Lease lease(context.state().routing, [&](Carver& carver) {
+        const RoutingScratch scratch(context.state(), call.stream, [&](Carver& carver) {
             scores = carve_matrix<float>(carver, chunk, experts.num_experts());
         });
         for (int64_t first = 0; first < x.rows; first += chunk) {
             const int64_t count = std::min(chunk, x.rows - first);
-            route(x.slice(first, count), token_ids, first, scores, ids.slice(first, count), weights.slice(first, count),
+            route(x.slice(first, count), numbers, first, scores, ids.slice(first, count), weights.slice(first, count),
                   call);
         }
+        staging.finish();
     }
 };
 

@@ -1,34 +1,59 @@
 #include "moeq/linear.hpp"
 
+#include <algorithm>
 #include <cstring>
 
 #include "cpu/linear.hpp"
 #include "moe/arguments.hpp"
 #include "moe/context.hpp"
 #include "moe/plan.hpp"
+#include "moe/staging.hpp"
 
 namespace moeq {
 
 struct LinearState {
     Context context;
+    std::vector<Shape> shapes;
     cpu::LinearLayer layer;
+    std::unique_ptr<const gpu::Linear> on_gpu;
 
     LinearState(std::span<const Operand> operands, const Options& options) : context(options.context) {
         check_options(options);
-        for (const Operand& operand : operands) layer.projections.push_back(make_projection(operand, options));
+        std::vector<std::shared_ptr<const Bank>> banks;
+        for (const Operand& operand : operands) shapes.push_back(banks.emplace_back(make_bank(operand, options))->shape);
+        if (const auto& gpu = context.state().gpu) {
+            on_gpu = gpu->make_linear(banks, options);
+        } else {
+            for (const auto& bank : banks) layer.projections.push_back(make_projection(bank, options));
+        }
     }
 
-    const Shape& shape(size_t index) const { return layer.projections[index].shape(); }
+    const Shape& shape(size_t index) const { return shapes[index]; }
+    std::string explain(size_t index, int64_t tokens) const {
+        return on_gpu ? on_gpu->explain(index, tokens) : layer.projections[index].explain(tokens);
+    }
+
+    /// Dense if `ids` has no data.
+    void run_on_gpu(Staging& staging, const ConstMatrix& x, const ConstMatrix& ids, std::span<const Matrix> outputs,
+                    const CallOptions& call) const {
+        std::vector<Matrix> staged;
+        if (std::ranges::any_of(outputs, [&](const Matrix& y) { return staging.on_host("out", y); })) {
+            for (const Matrix& y : outputs) staged.push_back(staging.output("out", y));
+        }
+        on_gpu->run(staging.input("x", x, outputs), staging.input("ids", ids, outputs), staged.empty() ? outputs : staged, call);
+        staging.finish();
+    }
 
     void run_dense(const ConstMatrix& x, std::span<const Matrix> outputs, const CallOptions& call) const {
         Stopwatch watch(call.times);
-        check_call(call);
+        Staging staging(context.state().gpu.get(), call);
         check_floats("x", x, kAny, shape(0).cols);
         for (size_t i = 0; i < outputs.size(); ++i) {
             check_floats("out", outputs[i], x.rows, shape(i).rows);
             check_overlap("out", outputs[i], "x", x);
             for (const Matrix& earlier : outputs.first(i)) check_apart("the matrices of out", earlier, outputs[i]);
         }
+        if (on_gpu) return run_on_gpu(staging, x, {}, outputs, call);
         const int64_t chunk = cpu::chunk_tokens(x.rows, layer.scratch_per_row());
         for (int64_t first = 0; first < x.rows; first += chunk) {
             const int64_t count = std::min(chunk, x.rows - first);
@@ -50,7 +75,7 @@ void Linear::operator()(ConstMatrix x, Matrix y, const CallOptions& call) const 
 
 void Linear::operator()(ConstMatrix x, ConstMatrix ids, Matrix y, const CallOptions& call) const {
     Stopwatch watch(call.times);
-    check_call(call);
+    Staging staging(state_->context.state().gpu.get(), call);
     check_floats("x", x, kAny, shape().cols);
     check_integers("ids", ids, kAny, kAny);
     const int64_t slots = ids.cols;
@@ -59,8 +84,10 @@ void Linear::operator()(ConstMatrix x, ConstMatrix ids, Matrix y, const CallOpti
     check_floats("out", y, ids.rows * slots, shape().rows);
     check_overlap("out", y, "x", x);
     check_overlap("out", y, "ids", ids);
-    check_ids(ids, shape().experts);
+    check_slot_count(ids);
+    if (staging.on_host("ids", ids)) check_ids(ids, shape().experts);
     if (y.rows == 0) return;
+    if (state_->on_gpu) return state_->run_on_gpu(staging, x, ids, {&y, 1}, call);
 
     Context::State& context = state_->context.state();
     const int64_t x_rows_per_token = x.rows / ids.rows;
@@ -79,7 +106,7 @@ void Linear::operator()(ConstMatrix x, ConstMatrix ids, Matrix y, const CallOpti
 
 Shape Linear::shape() const { return state_->shape(0); }
 
-std::string Linear::explain(int64_t tokens) const { return state_->layer.projections[0].explain(tokens); }
+std::string Linear::explain(int64_t tokens) const { return state_->explain(0, tokens); }
 
 LinearGroup::LinearGroup(std::span<const Operand> weights, const Options& options) {
     require(!weights.empty(), "weights is empty");
@@ -97,7 +124,7 @@ void LinearGroup::operator()(ConstMatrix x, std::span<const Matrix> y, const Cal
     state_->run_dense(x, y, call);
 }
 
-size_t LinearGroup::size() const { return state_->layer.projections.size(); }
+size_t LinearGroup::size() const { return state_->shapes.size(); }
 
 Shape LinearGroup::shape(size_t index) const {
     require(index < size(), "index ", index, " is not among the ", size(), " matrices");
@@ -107,7 +134,7 @@ Shape LinearGroup::shape(size_t index) const {
 std::string LinearGroup::explain(int64_t tokens) const {
     std::string lines;
     for (size_t i = 0; i < size(); ++i) {
-        lines += concat(i == 0 ? "" : "\n", i, ": ", state_->layer.projections[i].explain(tokens));
+        lines += concat(i == 0 ? "" : "\n", i, ": ", state_->explain(i, tokens));
     }
     return lines;
 }

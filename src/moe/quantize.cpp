@@ -7,6 +7,7 @@
 #include "formats/side_scales.hpp"
 #include "moe/arguments.hpp"
 #include "moe/context.hpp"
+#include "moe/staging.hpp"
 #include "quantize/activations.hpp"
 #include "quantize/fit.hpp"
 
@@ -210,6 +211,7 @@ Weights quantize(ConstMatrix values, Format format, int64_t experts, const Quant
              "llama.cpp's llama-quantize, or choose q2_k, q3_k or iq4_xs");
     }
     check_floats("values", values, kAny, kAny);
+    require(Staging(options.context.state().gpu.get(), {}).on_host("values", values), "values must be in the host's memory");
     require(experts >= 1 && values.rows % experts == 0, "values has ", values.rows, " rows for ", experts, " experts");
     const Weights wanted{
         .format = format, .shape = {experts, values.rows / experts, values.cols}, .block = options.block};
@@ -238,6 +240,11 @@ QuantizedActivations quantize_activations(ConstMatrix x, Precision precision, co
                              .sums = std::vector<float>(precision == Precision::int8 ? x.rows * blocks : 0),
                              .row_scales = std::vector<float>(format.row_scale ? x.rows : 0),
                              .values = std::vector<float>(x.rows * x.cols)};
+    if (gpu::Device* gpu = context.state().gpu.get(); gpu != nullptr && !out.values.empty()) {
+        Staging staging(gpu, {});
+        gpu->quantize(staging.input("x", x), precision, out);
+        return out;
+    }
     const auto at = [](auto& all, int64_t index) { return all.empty() ? nullptr : &all[index]; };
     context.state().cpu.split(x.rows, 16, [&](int64_t first, int64_t end) {
         for (int64_t row = first; row < end; ++row) {

@@ -6,6 +6,7 @@
 
 #include "moe/arguments.hpp"
 #include "moe/context.hpp"
+#include "moe/staging.hpp"
 #include "support/stopwatch.hpp"
 
 namespace moeq {
@@ -185,6 +186,15 @@ void check_routing(const RouterConfig& config, int64_t experts) {
 struct Router::State {
     RouterConfig config;
     Context context;
+    gpu::Device* gpu = context.state().gpu.get();
+    std::shared_ptr<void> bias_on_gpu = gpu != nullptr ? gpu->upload(std::as_bytes(std::span(config.bias))) : nullptr;
+
+    void run_on_gpu(Staging& staging, const ConstMatrix& logits, const Matrix& ids, bool ids_are_given,
+                    const Matrix& weights, const CallOptions& call) const {
+        gpu->route(config, static_cast<const float*>(bias_on_gpu.get()), staging.input("logits", logits), ids,
+                   ids_are_given, staging.output("weights", weights), call);
+        staging.finish();
+    }
 };
 
 Router::Router(RouterConfig config, const Options& options) : state_(new State{std::move(config), options.context}) {
@@ -193,10 +203,11 @@ Router::Router(RouterConfig config, const Options& options) : state_(new State{s
 
 void Router::operator()(ConstMatrix logits, Matrix ids, Matrix weights, const CallOptions& call) const {
     Stopwatch watch(call.times);
-    check_call(call);
+    Staging staging(state_->gpu, call);
     check_arrays(config(), logits, ids, weights);
     check_overlap("ids", ids, "logits", logits);
     check_apart("ids and weights", ids, weights);
+    if (state_->gpu != nullptr) return state_->run_on_gpu(staging, logits, staging.output("ids", ids), false, weights, call);
 
     for_each_token(state_->context.state().cpu, logits, [&](int64_t t, std::span<float> row, float* spare) {
         route_token(config(), row, ids.slice(t, 1), weights.slice(t, 1), spare);
@@ -206,10 +217,15 @@ void Router::operator()(ConstMatrix logits, Matrix ids, Matrix weights, const Ca
 
 void Router::weigh(ConstMatrix logits, ConstMatrix ids, Matrix weights, const CallOptions& call) const {
     Stopwatch watch(call.times);
-    check_call(call);
+    Staging staging(state_->gpu, call);
     check_arrays(config(), logits, ids, weights);
     check_overlap("weights", weights, "ids", ids);
-    check_ids(ids, logits.cols);
+    if (staging.on_host("ids", ids)) check_ids(ids, logits.cols);
+    if (state_->gpu != nullptr) {
+        const ConstMatrix given = staging.input("ids", ids);
+        const Matrix read_only(const_cast<void*>(given.data), given.dtype, given.rows, given.cols, given.stride);
+        return state_->run_on_gpu(staging, logits, read_only, true, weights, call);
+    }
     for_each_token(state_->context.state().cpu, logits, [&](int64_t t, std::span<float> row, float* /*spare*/) {
         int32_t given[kMaxTopK];
         for (int k = 0; k < ids.cols; ++k) given[k] = static_cast<int32_t>(integer_at(ids, t, k));
@@ -219,7 +235,7 @@ void Router::weigh(ConstMatrix logits, ConstMatrix ids, Matrix weights, const Ca
 }
 
 std::string Router::explain(int64_t /*tokens*/) const {
-    return concat("scalar scoring and top-", config().top_k,
+    return concat(state_->gpu != nullptr ? "fused" : "scalar", " scoring and top-", config().top_k,
                   config().top_groups < config().groups ? ", by groups" : "");
 }
 

@@ -7,6 +7,7 @@
 #include "formats/side_scales.hpp"
 #include "moe/arguments.hpp"
 #include "moe/context.hpp"
+#include "moe/staging.hpp"
 
 namespace moeq {
 namespace {
@@ -215,19 +216,36 @@ int64_t Weights::packed_bytes() const {
 
 PackedWeights Weights::pack(const Context& context, const PackOptions& options) const {
     validate();
-    return PackedWeights(std::make_shared<const Bank>(Bank::pack(*this, context.state().cpu, options)));
+    Bank bank = Bank::pack(*this, context.state().cpu, options);
+    if (gpu::Device* gpu = context.state().gpu.get(); gpu != nullptr && gpu->placement() == nullptr) {
+        bank.resident = gpu->make_resident(bank);
+        bank.experts.clear();
+        bank.memory = {};
+        bank.scales = {};
+    }
+    return PackedWeights(std::make_shared<const Bank>(std::move(bank)));
 }
 
 Format PackedWeights::format() const { return bank_->format; }
 
 Shape PackedWeights::shape() const { return bank_->shape; }
 
-int64_t PackedWeights::bytes() const { return bank_->bytes(); }
+int64_t PackedWeights::bytes() const { return bank_->resident ? bank_->resident->bytes() : bank_->bytes(); }
 
 void PackedWeights::unpack(int64_t expert, std::span<std::byte> out) const {
     check_expert(expert, shape());
     check_expert_bytes(out, format(), shape());
-    bank_->unpack(expert, reinterpret_cast<uint8_t*>(out.data()));
+    const std::vector<uint8_t> fetched = bank_->resident ? bank_->resident->download(expert) : std::vector<uint8_t>();
+    bank_->unpack(bank_->resident ? fetched.data() : bank_->experts[expert], reinterpret_cast<uint8_t*>(out.data()));
+}
+
+void PackedWeights::dequantize(int64_t expert, Matrix out, void* stream) const {
+    if (!bank_->resident) fail(Status::unsupported, "these weights are packed for the CPU: dequantize their source");
+    check_expert(expert, shape());
+    check_floats("out", out, shape().rows, shape().cols);
+    Staging staging(&bank_->resident->device(), {.stream = stream});
+    bank_->resident->dequantize(expert, staging.output("out", out), stream);
+    staging.finish();
 }
 
 }  // namespace moeq

@@ -4,20 +4,9 @@
 
 #include <cstdint>
 
-#include "moeq/options.hpp"
-#include "moeq/weights.hpp"
+#include "quantize/rounding.hpp"
 
 namespace moeq {
-
-struct ActivationFormat {
-    int code_bits;
-    int block_cols;  ///< 0 if there are no block scales.
-    ScaleType scale_type;
-    bool row_scale;
-};
-
-/// Of any precision but automatic and f32.
-ActivationFormat activation_format(Precision precision);
 
 /// Each may be null. Codes of 4 bits must start as zeros.
 struct QuantizedRow {

@@ -145,7 +145,7 @@ TEST_P(HardInputs, NoCodebookEntrySaturates) {
     for (const Format format : {"iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"}) {
         const Weights weights = random_weights(format, {1, 256, 256}, rng_);
         const Floats x(256, 127);
-        const Floats y = run(Linear(weights, {context(), Precision::int8}), x);
+        const Floats y = run(Linear(weights, {context(), Precision::int8, Kernel::matvec}), x);
         EXPECT_LT(relative_l2(y, validation::reference_product(weights, 0, doubles(x))), 1e-4) << format.name();
     }
 }
@@ -203,6 +203,8 @@ TEST_P(HardInputs, EmptySlot) {
 }
 
 TEST_P(HardInputs, OffsetsPast32Bits) {
+    const bool on_cpu = context().device() == std::string("cpu");
+    if (GetParam().starts_with("sm_")) GTEST_SKIP() << "too large to emulate: see Stages.OffsetsPast32Bits";
     constexpr int64_t kSide = 4096, kExperts = 257, kExpertBytes = kSide * kSide;
     void* sparse = mmap(nullptr, kExperts * kExpertBytes, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -213,7 +215,7 @@ TEST_P(HardInputs, OffsetsPast32Bits) {
     const Floats scales(kExperts * 32 * 32, 1);
     const Linear linear(
         Weights{.format = "fp8_block", .shape = {kExperts, kSide, kSide}, .data = bytes, .scales = scales},
-        {.context = context(), .repack = false});
+        {.context = context(), .repack = !on_cpu});
     for (const int64_t tokens : {1, 64}) {
         const Floats x(tokens * kSide, 1);
         const Ids ids = times(Ids{0, 128, 256}, tokens);
@@ -255,6 +257,7 @@ TEST_P(HardInputs, TokenAndRowTailsAtAGuardPage) {
         const std::vector<double> want = problem.reference();
         const Guarded x(std::as_bytes(std::span(problem.x)));
         for (const int threads : {1, 3, 7}) {
+            if (threads > 1 && context().device() != std::string("cpu")) break;
             for (const Options& options : every_setting(threads)) {
                 const Floats spoiled = nans(std::ssize(want));
                 const Guarded y(std::as_bytes(std::span(spoiled)));

@@ -6,32 +6,10 @@
 #include <bit>
 #include <cstring>
 
-#include "moe/context.hpp"
+#include "support/arithmetic.hpp"
 #include "support/errors.hpp"
 
 namespace moeq::test {
-
-Context OnEveryPath::context(int threads) {
-    const Context made({.threads = threads, .isa = GetParam()});
-    for (ScratchPool* pool : {&made.state().cpu.scratch, &made.state().plans, &made.state().routing}) {
-        const int64_t bytes = pool == &made.state().cpu.scratch ? 1 << 20 : 1 << 16;
-        uint8_t* memory = nullptr;
-        const ScratchPool::Lease lease(*pool, [&](Carver& carver) { memory = carver.take<uint8_t>(bytes); });
-        std::memset(memory, 0xFF, bytes);
-    }
-    return made;
-}
-
-std::vector<Options> OnEveryPath::every_setting(int threads) {
-    std::vector<Options> settings;
-    for (const Precision precision : {Precision::int8, Precision::f32}) {
-        for (const Kernel kernel : {Kernel::automatic, Kernel::matvec, Kernel::gemm}) {
-            for (const bool repack : {true, false})
-                settings.push_back({context(threads), precision, kernel, false, repack});
-        }
-    }
-    return settings;
-}
 
 std::string describe(const Options& options) {
     return concat("precision ", static_cast<int>(options.precision), ", kernel ", static_cast<int>(options.kernel),

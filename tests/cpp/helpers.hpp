@@ -21,7 +21,10 @@ using validation::Rng;
 using Floats = std::vector<float>;
 using Ids = std::vector<int32_t>;
 
-/// Runs a suite on each CPU path that this machine has.
+/// The CPU paths that this machine has or, in the CUDA tests, the kinds of GPU. Each program has its own paths.cpp.
+std::vector<std::string> paths();
+
+/// Runs a suite on each.
 class OnEveryPath : public testing::TestWithParam<std::string> {
   protected:
     /// Its scratch is full of NaN.
@@ -33,7 +36,7 @@ class OnEveryPath : public testing::TestWithParam<std::string> {
 };
 
 #define MOEQ_ON_EVERY_PATH(Suite) \
-    INSTANTIATE_TEST_SUITE_P(Path, Suite, testing::ValuesIn(moeq::isas()), [](const auto& path) { return path.param; })
+    INSTANTIATE_TEST_SUITE_P(Path, Suite, testing::ValuesIn(paths()), [](const auto& path) { return path.param; })
 
 /// For SCOPED_TRACE.
 std::string describe(const Options& options);

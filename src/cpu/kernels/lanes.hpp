@@ -59,9 +59,18 @@ struct Lanes {
     }
     MOEQ_INLINE static U32 high_products(U32 halves, uint16_t factor) { return Isa::high_products(halves, factor); }
 
-    MOEQ_INLINE static U32 map(const uint8_t (&table)[16], U32 indices) { return Isa::map(table, indices); }
-    MOEQ_INLINE static U32 lookup(const auto& table, U32 index) { return Isa::lookup(table, index); }
-    MOEQ_INLINE static U32 lookup_pair(const auto& table, U32 indices) { return Isa::lookup_pair(table, indices); }
+    template <const uint8_t (&Table)[16]>
+    MOEQ_INLINE static U32 map(U32 indices) {
+        return Isa::map(Table, indices);
+    }
+    template <const auto& Table>
+    MOEQ_INLINE static U32 lookup(U32 index) {
+        return Isa::lookup(Table, index);
+    }
+    template <const auto& Table>
+    MOEQ_INLINE static U32 lookup_pair(U32 indices) {
+        return Isa::lookup_pair(Table, indices);
+    }
 
     MOEQ_INLINE static F32 to_float(auto integers) { return __builtin_convertvector(as<I32>(integers), F32); }
     MOEQ_INLINE static F32 as_float(auto pattern) { return as<F32>(pattern); }

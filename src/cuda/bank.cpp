@@ -1,0 +1,166 @@
+#include "cuda/bank.hpp"
+
+#include <algorithm>
+
+namespace moeq::cuda {
+namespace {
+
+/// For each byte of a tile, where the CPU has it, counted from the tile's first block. The second half is for the
+/// tile that has rows 16 to 31 of the CPU's panel.
+std::vector<uint32_t> tile_sources(const FormatInfo& format, const TileShape& tile) {
+    std::vector<uint32_t> sources(2 * tile.bytes);
+    for (int row = 0; row < cpu::kPanelRows; ++row) {
+        for (int block = 0; block < tile.items * tile.blocks_per_item; ++block) {
+            int begin = 0;
+            for (const format::Field& field : format.fields) {
+                const int unit = field.unit_bytes, size = unit * field.count;
+                for (int at = 0; at < size; ++at) {
+                    const int to = tile.offset(begin * tile.blocks_per_item, size * tile.blocks_per_item,
+                                               position_of_row(row % kPanelRows), block / tile.blocks_per_item,
+                                               block % tile.blocks_per_item * size + at);
+                    const int unit_offset = block * format.block_bytes + begin + at / unit * unit;
+                    sources[row / kPanelRows * tile.bytes + to] = unit_offset * cpu::kPanelRows + row * unit + at % unit;
+                }
+                begin += size;
+            }
+        }
+    }
+    return sources;
+}
+
+/// An expert's scales, zero points and group index.
+std::array<std::span<const uint8_t>, 3> side_tables(const Bank& packed, int64_t expert) {
+    if (!packed.format.has_block_scales()) return {};
+    const cpu::PanelScales side = packed.scales.panel(expert, 0);
+    const auto groups = static_cast<size_t>(packed.panels() * side.layout->groups);
+    return {std::span(side.data, groups * side.layout->col_stride),
+            std::span(side.zeros, side.zeros != nullptr ? groups * cpu::kPanelRows : 0),
+            std::span(reinterpret_cast<const uint8_t*>(side.group_index),
+                      side.group_index != nullptr ? packed.shape.cols * sizeof(int32_t) : 0)};
+}
+
+}  // namespace
+
+BankLayout::BankLayout(const Bank& packed)
+    : format(packed.format),
+      kernels(packed.kernels),
+      shape(packed.shape),
+      tile(kernels->block_cols, kernels->block_bytes),
+      panels_(ceil_div(shape.rows, kPanelRows)),
+      tiles_per_panel_(ceil_div(shape.cols, tile.cols)),
+      tiles_bytes_(panels_ * tiles_per_panel_ * tile.bytes),
+      packed_panel_bytes_(packed.panel_stride),
+      packed_bytes_(packed.panels() * packed.panel_stride) {
+    const std::vector<uint32_t> sources = tile_sources(*kernels, tile);
+    sources_ = upload(std::as_bytes(std::span(sources)));
+    expert_scales_ = upload(std::as_bytes(std::span(packed.expert_scales)));
+    side_.groups = 1;
+    side_.group_cols = cpu::kWholeRowGroup;
+    if (!format.has_block_scales()) return;
+
+    int64_t* offsets[] = {&side_.scales, &side_.zeros, &side_.group_index};
+    const auto tables = side_tables(packed, 0);
+    for (size_t i = 0; i < tables.size(); ++i) {
+        *offsets[i] = tables[i].empty() ? 0 : tiles_bytes_ + side_bytes_;
+        side_bytes_ += round_up(std::ssize(tables[i]), 16);
+    }
+    const cpu::ScaleLayout& scales = *packed.scales.panel(0, 0).layout;
+    side_.type = scales.type;
+    side_.rows = scales.row_stride == 0 ? 1 : cpu::kPanelRows;
+    side_.groups = scales.groups;
+    side_.group_cols = scales.group_cols;
+}
+
+BankView BankLayout::view(const uint8_t* data, int64_t place_bytes) const {
+    return {data, place_bytes, tiles_per_panel_ * tile.bytes, static_cast<int>(shape.rows), static_cast<int>(shape.cols), side_};
+}
+
+void BankLayout::send(Uploader& uploader, const Bank& packed, int64_t expert, uint8_t* to) const {
+    static constexpr uint8_t kPadding[16] = {};
+    uploader.send(to, packed.experts[expert], packed_bytes_);
+    to += packed_bytes_;
+    for (const std::span table : side_tables(packed, expert)) {
+        const int64_t padded = round_up(std::ssize(table), 16);
+        uploader.send(to, table.data(), std::ssize(table));
+        uploader.send(to + table.size(), kPadding, padded - std::ssize(table));
+        to += padded;
+    }
+}
+
+void BankLayout::retile(const Gpu& gpu, const uint8_t* from, int64_t from_stride, uint8_t* to, int64_t to_stride,
+                        int64_t count, runtime::Stream stream) const {
+    const RetileJob job{.from = from,
+                        .from_expert_bytes = from_stride,
+                        .from_panel_bytes = packed_panel_bytes_,
+                        .to = to,
+                        .to_expert_bytes = to_stride,
+                        .sources = reinterpret_cast<const uint32_t*>(sources_.get()),
+                        .side_bytes = side_bytes_,
+                        .tile_bytes = tile.bytes,
+                        .tiles_per_panel = static_cast<int>(tiles_per_panel_),
+                        .panels = static_cast<int>(panels_)};
+    const int64_t words = tiles_per_panel_ * tile.bytes / 4;
+    gpu.launch(retile_kernel(), job, count * panels_, words < 4096 ? 64 : 256, 0, stream);
+}
+
+std::vector<uint8_t> BankLayout::download(const uint8_t* place) const {
+    std::vector<uint8_t> tiles(tiles_bytes_);
+    runtime::copy(tiles.data(), place, tiles.size(), nullptr);
+    runtime::wait_for(runtime::Stream{});
+    const std::vector<uint32_t> sources = tile_sources(*kernels, tile);
+    std::vector<uint8_t> packed(packed_bytes_);
+    for (int64_t index = 0; index < panels_ * tiles_per_panel_; ++index) {
+        const int64_t panel = index / tiles_per_panel_;
+        for (int at = 0; at < tile.bytes; ++at) {
+            const int64_t source = index % tiles_per_panel_ * 2 * tile.bytes + sources[panel % 2 * tile.bytes + at];
+            if (source < packed_panel_bytes_) packed[panel / 2 * packed_panel_bytes_ + source] = tiles[index * tile.bytes + at];
+        }
+    }
+    return packed;
+}
+
+void load_experts(const Gpu& gpu, Uploader& uploader, std::span<const Part> parts, std::span<const Move> moves,
+                  uint8_t* places, int64_t place_bytes) {
+    constexpr int64_t kLandingBytes = 32 << 20;
+    if (moves.empty()) return;
+    for (const Part& part : parts) {
+        const int64_t sent = part.layout.sent_bytes();
+        const int64_t most = std::clamp<int64_t>(kLandingBytes / sent, 1, std::ssize(moves));
+        const runtime::Memory landing = runtime::allocate(most * sent, "loading weights");
+        for (int64_t first = 0, count = 0; first < std::ssize(moves); first += count) {
+            // As many as go to consecutive places.
+            for (count = 0; count < std::min(most, std::ssize(moves) - first) &&
+                            moves[first + count].place == moves[first].place + count;
+                 ++count) {
+                part.layout.send(uploader, part.packed, moves[first + count].expert, landing.get() + count * sent);
+            }
+            uploader.flush();
+            part.layout.retile(gpu, landing.get(), sent, places + moves[first].place * place_bytes + part.offset,
+                               place_bytes, count, uploader.stream());
+        }
+        runtime::wait_for(uploader.stream());
+    }
+}
+
+Resident::Resident(std::shared_ptr<gpu::Device> device, Gpu& gpu, Uploader& uploader, const Bank& packed)
+    : device_(std::move(device)), gpu_(gpu), layout_(packed), memory_(runtime::allocate(Resident::bytes(), "weights")) {
+    std::vector<Move> moves(packed.shape.experts);
+    for (int64_t e = 0; e < packed.shape.experts; ++e) moves[e] = {e, e};
+    const Part whole{layout_, packed, 0};
+    load_experts(gpu, uploader, {&whole, 1}, moves, memory_.get(), layout_.place_bytes());
+}
+
+std::vector<uint8_t> Resident::download(int64_t expert) const {
+    const runtime::UseDevice current(gpu_.index);
+    return layout_.download(view(expert).data);
+}
+
+void Resident::dequantize(int64_t expert, const Matrix& out, void* stream) const {
+    const runtime::UseDevice current(gpu_.index);
+    const float* scales = layout_.expert_scales();
+    const DequantizeJob job{view(expert), layout_.kernels->index(), scales != nullptr ? scales + expert : nullptr, out};
+    gpu_.launch(dequantize_kernel(), job, ceil_div(out.rows, kFloatTile) * ceil_div(out.cols, kChunkCols), kFloatThreads,
+                kFloatSharedBytes, stream);
+}
+
+}  // namespace moeq::cuda

@@ -1,0 +1,57 @@
+#pragma once
+
+#include "cuda/budget.hpp"
+
+namespace moeq::cuda {
+
+/// What the hybrid layers of a context share.
+struct Hybrid {
+    Gpu& gpu;
+    Budget budget;
+    /// 0 to measure it.
+    int64_t stream_tokens;
+    StreamScratch on_gpu;
+    StreamScratch pinned{runtime::allocate_pinned};
+
+    /// Held for all that follows.
+    std::mutex link;
+    Uploader uploader;
+    runtime::Event landed = runtime::make_event();
+    runtime::Event consumed[2] = {runtime::make_event(), runtime::make_event()};
+    /// By a layer's kernels and shape.
+    std::map<std::string, int64_t> measured_stream_tokens;
+
+    Hybrid(Gpu& gpu, const cpu::Device& host, const ContextOptions& options)
+        : gpu(gpu), budget(gpu, host, options.vram_budget.value_or(0)), stream_tokens(options.stream_tokens), uploader(host) {}
+};
+
+/// A layer whose experts run in three ways at once. Those in the budget run on the GPU. Of the others, those with many
+/// tokens are streamed to it, and the rest run on the CPU. A call waits for its ids, but not for its result.
+class HybridExperts final : public gpu::Experts {
+  public:
+    HybridExperts(Hybrid& shared, const gpu::ExpertsSource& source);
+
+    void run(const ConstMatrix& base, const ConstMatrix& x, const ConstMatrix& ids, const ConstMatrix& weights,
+             const Matrix& y, const CallOptions& call) const override;
+    std::string explain(int64_t tokens) const override;
+
+  private:
+    struct Chunk;
+
+    int64_t measure_stream_tokens() const;
+    void run_chunk(Chunk& chunk) const;
+    void divide(Chunk& chunk) const;
+    void stream_experts(Chunk& chunk) const;
+    void send_expert(int64_t expert, uint8_t* to) const;
+
+    Hybrid& shared_;
+    std::shared_ptr<Tenant> tenant_;
+    ExpertLayer layer_;
+    decltype(gpu::ExpertsSource::on_cpu) on_cpu_;
+    int64_t sent_bytes_ = 0;
+    /// The experts that are streamed together.
+    int64_t batch_ = 0;
+    int64_t stream_tokens_ = 0;
+};
+
+}  // namespace moeq::cuda

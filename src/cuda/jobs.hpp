@@ -1,0 +1,233 @@
+#pragma once
+
+// The boundary between host code and kernels: each kernel takes one of these, by value.
+
+#include <cstdint>
+
+#include "cuda/layout.hpp"
+#include "moeq/activation.hpp"
+#include "moeq/matrix.hpp"
+#include "moeq/router.hpp"
+#include "moeq/weights.hpp"
+
+namespace moeq::cuda {
+
+/// Side scales as cpu::ScaleTable copies them: [32 rows][group][row]. Offsets are from the start of an expert's tiles.
+struct SideTable {
+    int64_t scales;       ///< 0 if there is none, as for the next two.
+    int64_t zeros;        ///< Always with 32 rows.
+    int64_t group_index;  ///< [col]
+    ScaleType type;
+    int rows;  ///< 32, or 1 if they share their scales.
+    int groups;
+    int group_cols;
+};
+
+/// The matrices of some experts, each in a place of its own.
+struct BankView {
+    const uint8_t* data;
+    int64_t place_bytes;
+    int64_t panel_bytes;
+    int rows;
+    int cols;
+    SideTable side;
+};
+
+/// Which expert each slot goes to. Slot s of token t is number t * ids.cols + s.
+struct Slots {
+    ConstMatrix ids;  ///< With no data, every slot goes to expert 0.
+    int count;
+    int experts;
+    const int32_t* places;  ///< Each expert's place, or -1 to skip it. Null if it is the expert's number.
+    int32_t* bad_id;        ///< Set to 1 by an id outside the range.
+};
+
+/// Rows of one expert that are multiplied together.
+struct alignas(16) Run {
+    int place;
+    int first_row;
+    int count;
+};
+
+/// Slots sorted by expert: a slot's row is first_row[expert] + rank[slot]. With no ids all are null, and rows are slots.
+struct Plan {
+    int32_t* rank;       ///< [slot]: how many earlier slots have its expert.
+    int32_t* counts;     ///< [expert]
+    int32_t* first_row;  ///< [expert]
+    Run* runs;
+    int32_t* run_count;
+    int longest_run;
+};
+
+/// Tokens for a product, as `TokenShape` lays them out.
+struct Tokens {
+    uint8_t* codes;
+    uint8_t* scales;
+    float* row_scales;  ///< Only for NVFP4.
+    int64_t rows;
+    /// For FP4: the distance between the two columns of a byte, which is that of the weights.
+    int nibble_distance;
+};
+
+/// What turns a sum into a matrix's output: sum * expert_scales[expert] + bias[expert, row]. Either may be null.
+struct Finish {
+    const float* expert_scales;
+    const float* bias;
+    int rows;
+};
+
+/// The sums of a product, [split][token row][matrix row], to be added over the splits.
+struct Sums {
+    float* values;
+    int64_t stride;
+    int64_t split_stride;
+    int splits;
+    const float* row_scales;  ///< Of the tokens, or null.
+    Finish finish;
+};
+
+struct PlanJob {
+    Slots slots;
+    Plan plan;
+};
+
+/// Rounds rows once, and writes them wherever the plan has their slots. They are rows of x, or if that has no data,
+/// the activation of `gate` and `up`.
+struct ScatterJob {
+    Slots slots;
+    Plan plan;
+    ConstMatrix x;
+    int slots_per_row;
+    int cols;
+    Sums gate;
+    Sums up;
+    Activation activation;
+    ConstMatrix input_weights;  ///< Like the ids, or with no data.
+    Precision rounding;
+    Tokens out;
+};
+
+/// Rounds rows into the layout of `QuantizedActivations`.
+struct QuantizeJob {
+    ConstMatrix x;
+    Precision precision;
+    uint8_t* codes;
+    uint8_t* scales;
+    float* sums;
+    float* row_scales;
+    float* values;
+};
+
+/// Products of the plan's runs with one bank, or two of one format and shape.
+struct GemmJob {
+    BankView banks[2];
+    Sums out[2];
+    int bank_count;
+    int kernel_format;
+    Plan plan;
+    int dense_rows;  ///< If there is no plan.
+    Tokens tokens;
+    int row_blocks;
+    int chunks;
+    int chunks_per_split;
+    int token_stages;
+    int weight_stages;
+};
+
+/// The product of each slot's row of x with its expert, and with `activate`, the activation of that.
+struct MatvecJob {
+    Slots slots;
+    BankView banks[2];  ///< The second is the gate, if it is in the same format.
+    Finish finish[2];
+    bool fused_gate;
+    bool activate;
+    /// Whether an earlier kernel of this call has read the ids, so that they can be used before it ends.
+    bool ids_are_ready;
+    const float* gate_values;  ///< Laid out like `out`, if the gate ran by itself.
+    Activation activation;
+    ConstMatrix input_weights;
+    ConstMatrix x;
+    int slots_per_row;
+    Matrix out;  ///< A row for each slot.
+};
+
+/// y[r] = base[r] + the sum over its slots of their weights times their sums. Null weights are 1, and no base is 0.
+struct CombineJob {
+    Slots slots;
+    Plan plan;
+    Sums sums;
+    int slots_per_row;
+    ConstMatrix weights;
+    ConstMatrix base;
+    Matrix y;
+};
+
+struct RouteJob {
+    ConstMatrix logits;
+    Matrix ids;
+    Matrix weights;
+    bool ids_are_given;
+    int top_k;
+    Scoring scoring;
+    bool normalize;
+    const float* bias;
+    int groups;
+    int top_groups;
+    GroupScoring group_scoring;
+    float scale;
+    float* keys;  ///< Room for experts + groups floats for each token.
+    int32_t* bad_id;
+};
+
+/// Adds `bias` to each row of logits, and looks up ids in `table`, [vocabulary, top_k]. Either may be null.
+struct PrepareRoutingJob {
+    Matrix logits;
+    const float* bias;
+    const int32_t* table;
+    int64_t vocabulary;
+    ConstMatrix token_ids;
+    Matrix ids;
+    int32_t* bad_id;
+};
+
+/// Sends every token to expert 0, with the sigmoid of its weight if `gated`, and otherwise with 1.
+struct SharedRoutingJob {
+    int32_t* ids;
+    float* weights;
+    int tokens;
+    bool gated;
+};
+
+struct DequantizeJob {
+    BankView bank;
+    int kernel_format;
+    const float* expert_scale;
+    Matrix out;
+};
+
+/// Makes tiles of experts that the CPU has packed.
+struct RetileJob {
+    const uint8_t* from;
+    int64_t from_expert_bytes;
+    int64_t from_panel_bytes;
+    uint8_t* to;
+    int64_t to_expert_bytes;
+    const uint32_t* sources;  ///< For each byte of an even panel's tile, then of an odd one's.
+    int64_t side_bytes;  ///< Which follow the panels, and are copied as they are.
+    int tile_bytes;
+    int tiles_per_panel;
+    int panels;
+};
+
+/// Shared memory, in bytes.
+inline constexpr int kMatvecSharedPerWarp = 768;
+inline constexpr int kGemmControlBytes = 1024;
+inline constexpr int kMostTokenStages = 8, kMostWeightStages = 6, kMostGemmWarps = 16;
+/// The most tokens that the small and the large GEMM take at once.
+inline constexpr int kShortRun = 16, kLongestRun = 128;
+/// The f32 product and dequantization work on this many rows and tokens, with a thread for each step.
+inline constexpr int kFloatTile = 32, kFloatThreads = 128, kFloatSharedBytes = 2 * kFloatTile * (kChunkCols + 4) * 4;
+inline constexpr int kRouteWarps = 4, kRouteSharedBytes = kRouteWarps * kMaxTopK * 12;
+inline constexpr int kCombineThreads = 128, kSmallSharedBytes = 128;
+
+}  // namespace moeq::cuda

@@ -1,0 +1,51 @@
+#pragma once
+
+// Instantiates each format's kernels. The files formats_N.cu share the list among them.
+
+#include "cuda/kernels.hpp"
+#include "cuda/kernels/gemm.hpp"
+#include "cuda/kernels/matvec.hpp"
+#include "formats/list.hpp"
+
+namespace moeq::cuda {
+
+template <class F>
+FormatKernels kernels_of() {
+    FormatKernels kernels{matvec<F>, kHasIntegerSums<F>, gemm<Bf16Product<F, kShortRun>>, gemm<Bf16Product<F, kLongestRun>>, nullptr, Held::bf16, 0};
+    if constexpr (std::is_same_v<F, format::FP8>) {
+        kernels.native_gemm = gemm<Fp8Product>;
+        kernels.native = Fp8Product::kHeld;
+    } else if constexpr (std::is_base_of_v<format::FP4Quant, F>) {
+        kernels.native_gemm = gemm<Fp4Product<F>>;
+        kernels.native = Fp4Product<F>::kHeld;
+        kernels.nibble_distance = Fp4Product<F>::kNibbleDistance;
+    }
+    return kernels;
+}
+
+template <class Wanted, class... F>
+constexpr int position_in(format::List<F...> /*list*/) {
+    int position = 0;
+    static_cast<void>(((++position, std::is_same_v<F, Wanted>) || ...));
+    return position - 1;
+}
+
+template <int Part, class F>
+FormatKernels kernels_if_in_part() {
+    using Kernels = typename format::KernelsOf<F>::Type;
+    if constexpr (position_in<Kernels>(format::All{}) % kFormatParts == Part) return kernels_of<Kernels>();
+    return {};
+}
+
+template <int Part, class... F>
+FormatKernels find_in_part(format::List<F...> /*list*/, int index) {
+    const FormatKernels all[] = {kernels_if_in_part<Part, F>()...};
+    return all[index];
+}
+
+template <int Part>
+FormatKernels format_kernels_in_part(int index) {
+    return find_in_part<Part>(format::All{}, index);
+}
+
+}  // namespace moeq::cuda

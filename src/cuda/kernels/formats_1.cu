@@ -1,0 +1,3 @@
+#include "cuda/kernels/formats.hpp"
+
+template moeq::cuda::FormatKernels moeq::cuda::format_kernels_in_part<1>(int index);

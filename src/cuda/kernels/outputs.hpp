@@ -1,0 +1,57 @@
+#pragma once
+
+// From the sums of a product to its outputs, and the activation between an expert's products. All pass NaN through.
+
+#include <cmath>
+
+#include "cuda/kernels/matrices.hpp"
+
+namespace moeq::cuda {
+
+MOEQ_DEVICE float finished(const Finish& finish, int expert, int row, float sum) {
+    if (finish.expert_scales != nullptr) sum *= finish.expert_scales[expert];
+    return finish.bias != nullptr && row < finish.rows ? sum + finish.bias[int64_t{expert} * finish.rows + row] : sum;
+}
+
+/// Four sums of the first split from `first` on, for the token in this row.
+MOEQ_DEVICE Quad first_sums(const Sums& sums, int row, int first) { return at<Quad>(sums.values + row * sums.stride + first); }
+
+/// Adds the other splits to those, in order, and finishes them.
+MOEQ_DEVICE Quad to_outputs(Quad quad, const Sums& sums, int expert, int row, int first, float input_weight) {
+    const float* from = sums.values + row * sums.stride + first;
+    MOEQ_ROLLED
+    for (int split = 1; split < sums.splits; ++split) {
+        const Quad more = at<Quad>(from + split * sums.split_stride);
+        MOEQ_UNROLL
+        for (int i = 0; i < 4; ++i) quad[i] += more[i];
+    }
+    const float factor = sums.row_scales != nullptr ? input_weight * sums.row_scales[row] : input_weight;
+    MOEQ_UNROLL
+    for (int i = 0; i < 4; ++i) quad[i] = finished(sums.finish, expert, first + i, quad[i] * factor);
+    return quad;
+}
+
+MOEQ_DEVICE float at_most(float value, float limit) { return limit < value ? limit : value; }
+MOEQ_DEVICE float at_least(float value, float limit) { return limit > value ? limit : value; }
+
+/// Of an expert with no gate.
+MOEQ_DEVICE float activate(const Activation& activation, float v) {
+    using Kind = Activation::Kind;
+    v = at_most(v, activation.gate_limit);
+    if (activation.kind == Kind::gelu) {
+        v *= 0.5F * erfcf(v * -0.70710678F);
+    } else if (activation.kind == Kind::relu || activation.kind == Kind::relu2) {
+        v = at_least(v, 0) * (activation.kind == Kind::relu ? 1 : at_least(v, 0));
+    } else {
+        const float slope = activation.kind == Kind::silu ? activation.alpha : 0.07135481627F * v * v + 1.595769122F;
+        v /= 1 + expf(-v * slope);
+    }
+    return at_most(v, activation.output_limit);
+}
+
+MOEQ_DEVICE float activate(const Activation& activation, bool gated, float gate, float up) {
+    const float factor = at_least(at_most(up, activation.up_limit), -activation.up_limit) + activation.up_offset;
+    return activate(activation, gated ? gate : up) * (gated ? factor : 1);
+}
+
+}  // namespace moeq::cuda

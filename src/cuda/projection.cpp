@@ -1,0 +1,165 @@
+#include "cuda/projection.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "quantize/rounding.hpp"
+#include "support/errors.hpp"
+
+namespace moeq::cuda {
+namespace {
+
+FormatKernels find_kernels(const FormatInfo& format) {
+    static_assert(kFormatParts == 4);
+    for (const auto part : {format_kernels_in_part<0>, format_kernels_in_part<1>, format_kernels_in_part<2>}) {
+        if (const FormatKernels kernels = part(format.index()); kernels.matvec != nullptr) return kernels;
+    }
+    return format_kernels_in_part<3>(format.index());
+}
+
+/// Whether this GPU's tensor cores take the weights as they are, with their scales, and tokens of this precision.
+bool runs_natively(const Gpu& gpu, const BankLayout& layout, Held native, Precision precision) {
+    const SideTable side = layout.view(nullptr, 0).side;
+    if (native == Held::fp8) return precision == Precision::fp8 && gpu.architecture >= 89 && side.group_cols % kChunkCols == 0;
+    return native != Held::bf16 && precision == (native == Held::mxfp4 ? Precision::mxfp4 : Precision::nvfp4) &&
+           gpu.architecture / 10 == 12 && (side.scales == 0 || side.type == activation_format(precision).scale_type);
+}
+
+/// The number of splits that ends soonest, when `pieces` of work share `blocks`.
+int choose_splits(int64_t pieces, int blocks, int tiles, int most, double tiles_per_piece_overhead) {
+    int best = 1;
+    double least = INFINITY;
+    for (int splits = 1; splits <= std::min(most, tiles); ++splits) {
+        const int each = ceil_div(tiles, splits);
+        const double time = static_cast<double>(ceil_div(pieces * splits, blocks)) * (each + tiles_per_piece_overhead);
+        if (ceil_div(tiles, each) != splits || time >= 0.85 * least) continue;
+        best = splits;
+        least = time;
+    }
+    return best;
+}
+
+int knob(const char* name, int usual) {  // TUNING
+    const char* text = std::getenv(name);
+    return text != nullptr ? std::atoi(text) : usual;
+}
+
+}  // namespace
+
+Projection::Projection(const Gpu& gpu, const BankLayout& layout, std::span<const float> bias, const Options& options)
+    : gpu_(&gpu),
+      layout_(&layout),
+      kernels_(find_kernels(*layout.kernels)),
+      bias_(upload(std::as_bytes(bias))),
+      precision_(options.precision),
+      family_(options.kernel),
+      batch_invariant_(options.batch_invariant),
+      rounding_(options.precision) {
+    for (const auto kernel : {kernels_.small_gemm, kernels_.large_gemm, kernels_.native_gemm}) {
+        if (kernel != nullptr) runtime::allow_shared_bytes(runtime::erase(kernel), gpu.properties.shared_bytes_per_block);
+    }
+    // bf16 has fewer digits than these.
+    if (precision_ == Precision::f32 || precision_ == Precision::f16) return;
+    if (runs_natively(gpu, layout, kernels_.native, precision_)) {
+        held_ = kernels_.native;
+    } else {
+        hold_in_bf16();
+    }
+}
+
+void Projection::hold_in_bf16() {
+    held_ = Held::bf16;
+    rounding_ = precision_ >= Precision::fp8 ? precision_ : Precision::f32;
+}
+
+void Projection::agree(std::span<Projection> readers) {
+    const auto like_the_first = [&](const Projection& reader) {
+        return reader.held_ == readers[0].held_ && reader.kernels_.nibble_distance == readers[0].kernels_.nibble_distance;
+    };
+    if (readers[0].held_ == Held::f32 || std::ranges::all_of(readers, like_the_first)) return;
+    for (Projection& reader : readers) reader.hold_in_bf16();
+}
+
+Finish Projection::finish() const {
+    return {layout_->expert_scales(), reinterpret_cast<const float*>(bias_.get()), static_cast<int>(shape().rows)};
+}
+
+bool Projection::wants_matvec(const Load& load) const {
+    const bool unrounded = precision_ == Precision::f32 || precision_ == Precision::bf16;
+    if (precision_ > Precision::int8 && (kernels_.integer_matvec || !unrounded)) return false;
+    if (family_ != Kernel::automatic || batch_invariant_) return family_ == Kernel::matvec;
+    // It reads a matrix once for each slot, which is cheaper than a plan while few slots share one, or all is small.
+    constexpr int64_t kCheapBytes = 16 << 20;
+    return load.slots * 100 <= load.experts * knob("K_MV", 100) || load.slots <= 1 || load.slots * layout_->place_bytes() <= kCheapBytes;
+}
+
+int Projection::longest_run(const Load& load) const {
+    if (held_ == Held::f32) return kFloatTile;
+    // What nearly all experts stay under if routing is even.
+    const double mean = static_cast<double>(load.slots) / static_cast<double>(load.experts);
+    const double most = load.experts == 1 ? mean : mean + std::sqrt(mean);
+    if (knob("K_RUN", 0)) return knob("K_RUN", 0);
+    if (most <= kShortRun) return kShortRun;
+    return most <= 64 || gpu_->properties.shared_bytes_per_block < 160 << 10 ? 64 : kLongestRun;
+}
+
+Tiling Projection::tiling(const Load& load, int longest_run, int banks) const {
+    const runtime::Properties& gpu = gpu_->properties;
+    const TileShape& tile = layout_->tile;
+    Tiling tiling{};
+    tiling.kernel = f32_gemm_kernel();
+    tiling.warps = kFloatThreads / kWarpLanes;
+    tiling.shared_bytes = kFloatSharedBytes;
+    int blocks_per_processor = 4;
+    if (held_ != Held::f32) {
+        tiling.kernel = longest_run == kShortRun ? kernels_.small_gemm : kernels_.large_gemm;
+        if (held_ != Held::bf16) tiling.kernel = kernels_.native_gemm;
+        // Long runs want many rows for each copy of the tokens, and short ones small pieces that spread evenly.
+        tiling.warps = knob("K_WARPS", longest_run == kLongestRun ? kMostGemmWarps : kMostGemmWarps / 2);
+        blocks_per_processor = knob("K_BLOCKS", kMostGemmWarps / tiling.warps);
+        tiling.token_stages = knob("K_TS", longest_run == kShortRun ? 6 : 3);
+        const int token_bytes = longest_run * (token_shape(held_).code_bytes + token_shape(held_).scale_bytes);
+        for (;;) {
+            constexpr int kReservedBytes = 1024;  // by the driver, for each block
+            const int room = std::min(gpu.shared_bytes_per_block, gpu.shared_bytes_per_processor / blocks_per_processor - kReservedBytes);
+            const int fixed = kGemmControlBytes + tiling.token_stages * token_bytes;
+            tiling.weight_stages = std::min((room - fixed) / (tiling.warps * tile.bytes), knob("K_WS", kMostWeightStages));
+            tiling.shared_bytes = fixed + tiling.weight_stages * tiling.warps * tile.bytes;
+            if (tiling.weight_stages >= 2) break;
+            if (tiling.token_stages > 2) {
+                --tiling.token_stages;
+            } else if (blocks_per_processor > 1) {
+                --blocks_per_processor;
+            } else {
+                tiling.warps -= 4;
+            }
+        }
+    }
+    tiling.row_blocks = static_cast<int>(ceil_div(shape().rows, held_ == Held::f32 ? kFloatTile : tiling.warps * kPanelRows));
+
+    const auto experts = static_cast<double>(load.experts);
+    const auto used = static_cast<int64_t>(std::ceil(experts * (1 - std::pow(1 - 1 / experts, load.slots))));
+    const int64_t pieces_per_run = int64_t{tiling.row_blocks} * banks;
+    const int64_t runs = used * ceil_div(ceil_div(load.slots, used), longest_run);
+    const auto tiles = static_cast<int>(ceil_div(shape().cols, tile.cols));
+    // Splits add sums to write and to read again, so they are for few rows.
+    constexpr int64_t kSplitBytes = 32 << 20;
+    const auto most_splits = static_cast<int>(std::clamp<int64_t>(kSplitBytes / (4 * load.slots * shape().rows * banks), 1, 16));
+    const int blocks = gpu.processors * blocks_per_processor;
+    tiling.splits = batch_invariant_ ? 1 : choose_splits(runs * pieces_per_run, blocks, tiles, knob("K_SPLITS", most_splits), 1.0 / tile.chunks);
+    tiling.chunks_per_split = ceil_div(tiles, tiling.splits) * tile.chunks;
+    const int64_t most_runs = std::min(load.slots, load.experts) + load.slots / longest_run;
+    tiling.blocks = static_cast<int>(std::min<int64_t>(blocks, most_runs * pieces_per_run * tiling.splits));
+    return tiling;
+}
+
+std::string Projection::explain(const Load& load, bool matvec) const {
+    const std::string start = concat("sm_", gpu_->architecture, matvec ? " matvec " : " gemm ", layout_->format.name(), " x ");
+    if (matvec) return start + (kernels_.integer_matvec ? "int8" : "f32");
+    const char* holder = held_ == Held::f32 ? "f32" : "bf16";
+    const bool native = held_ != Held::f32 && held_ != Held::bf16;
+    const std::string type = rounding_ == Precision::f32 ? holder : concat(precision_name(rounding_), native ? "" : " held in ", native ? "" : holder);
+    return concat(start, type, ", up to ", longest_run(load), " tokens at once");
+}
+
+}  // namespace moeq::cuda

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "cuda/bank.hpp"
+
+namespace moeq::cuda {
+
+/// The size of one call's products.
+struct Load {
+    int64_t slots;
+    int64_t experts;
+
+    /// An upper bound on the plan's rows.
+    int64_t rows() const { return round_up(slots + (kGroupRows - 1) * (std::min(slots, experts) - 1), kGroupRows); }
+};
+
+/// How one launch of a GEMM is cut.
+struct Tiling {
+    KernelOf<GemmJob> kernel;
+    int blocks;
+    int warps;
+    int shared_bytes;
+    int row_blocks;
+    int splits;
+    int chunks_per_split;
+    int token_stages;
+    int weight_stages;
+};
+
+/// A bank with the kernels chosen for it.
+class Projection {
+  public:
+    /// The layout must outlive this.
+    Projection(const Gpu& gpu, const BankLayout& layout, std::span<const float> bias, const Options& options);
+
+    /// Products that read the same tokens need them held in the same way.
+    static void agree(std::span<Projection> readers);
+
+    const BankLayout& layout() const { return *layout_; }
+    const Shape& shape() const { return layout_->shape; }
+    const FormatKernels& kernels() const { return kernels_; }
+    Finish finish() const;
+    Held held() const { return held_; }
+    /// What tokens are rounded to on their way to being held; f32 if that is all.
+    Precision rounding() const { return rounding_; }
+    /// Whether one launch can take both.
+    bool matches(const Projection& other) const { return kernels_.matvec == other.kernels_.matvec; }
+
+    bool wants_matvec(const Load& load) const;
+    int longest_run(const Load& load) const;
+    /// For a launch with this many banks like this one.
+    Tiling tiling(const Load& load, int longest_run, int banks) const;
+    std::string explain(const Load& load, bool matvec) const;
+
+  private:
+    void hold_in_bf16();
+
+    const Gpu* gpu_;
+    const BankLayout* layout_;
+    FormatKernels kernels_;
+    runtime::Memory bias_;
+    Precision precision_;
+    Kernel family_;
+    bool batch_invariant_;
+    Held held_ = Held::f32;
+    Precision rounding_;
+};
+
+}  // namespace moeq::cuda
