@@ -1,17 +1,20 @@
 # Shortcuts around the CMake presets. On Debian and Ubuntu each target installs what it is missing.
 
 BUILD_PACKAGES := ca-certificates cmake g++ libcli11-dev libfmt-dev ninja-build nlohmann-json3-dev
-TEST_PACKAGES := ccache git libgmock-dev libgtest-dev pkg-config python3-dev python3-venv qemu-user
+TEST_PACKAGES := ccache git libboost-context-dev libgmock-dev libgtest-dev pkg-config python3-dev python3-venv qemu-user
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := .venv/bin
+# make build CUDA=90a, or CUDA=all, adds the CUDA back end for those GPUs.
+CUDA_ARCHITECTURES = $(if $(filter all,$(CUDA)),-UMOEQ_CUDA_ARCHITECTURES,'-DMOEQ_CUDA_ARCHITECTURES=$(CUDA)')
+CONFIGURE_FLAGS = $(if $(CUDA),-DMOEQ_CUDA=ON $(CUDA_ARCHITECTURES)) $(CMAKE_FLAGS)
 # clang-tidy brings no omp.h, and GCC's uses a form of an attribute that it does not know.
 GCC_OPENMP_HEADER = --extra-arg=-idirafter$(shell g++ -print-file-name=include) '--extra-arg=-D__malloc__(...)='
-C_FILES = $(shell find bench cli examples include python src tests -name '*.[ch]' -o -name '*.[ch]pp')
+C_FILES = $(shell find bench cli examples include python src tests -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu')
 
-.PHONY: build demo deps venv dev test sanitize lint format bench clean
+.PHONY: build demo deps venv dev test sanitize lint format bench gpu-check gpu-kit clean
 
 build: deps
-	cmake --preset release $(CMAKE_FLAGS)
+	cmake --preset release $(CONFIGURE_FLAGS)
 	cmake --build --preset release -j $(JOBS)
 
 demo: build
@@ -28,6 +31,7 @@ venv: .venv/installed
 	@scripts/install-packages.sh $(BUILD_PACKAGES) $(TEST_PACKAGES)
 	python3 -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
+	$(BIN)/pip install --quiet --no-compile --no-deps nvidia-cutlass==4.2.0.0  # only for its headers
 	touch $@
 
 # The kernels take minutes to compile. With these, the test that builds a wheel reuses them.
@@ -36,7 +40,7 @@ dev test: export CCACHE_BASEDIR := $(CURDIR)
 test: export CMAKE_ARGS := $(CMAKE_FLAGS)
 
 dev: venv
-	cmake --preset dev $(CMAKE_FLAGS)
+	cmake --preset dev $(CONFIGURE_FLAGS)
 	cmake --build --preset dev -j $(JOBS)
 
 test: dev
@@ -56,7 +60,7 @@ lint: venv
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	cmake --preset dev $(CMAKE_FLAGS)
+	cmake --preset dev $(CONFIGURE_FLAGS)
 	printf '%s\n' $(filter-out bench/%,$(filter %.c %.cpp,$(C_FILES))) | \
 		xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p build/dev $(GCC_OPENMP_HEADER)
 	$(if $(GGML),$(BIN)/clang-tidy --quiet bench/peer_layer.cpp -- -std=c++20 -isystem $(GGML))
@@ -70,5 +74,19 @@ format: venv
 bench: build venv
 	$(BIN)/python bench/compare.py $(PEERS)
 
+# make gpu-check PEERS='--ggml SOURCE BUILD'
+gpu-check:
+	scripts/gpu-check.sh $(PEERS)
+
+# The libraries that gpu-check needs, to take to a Debian or Ubuntu machine with no network and this Python.
+KIT_PYTHON ?= 3.12
+KIT_PACKAGES = libcli11-dev libfmt-dev libgmock-dev libgtest-dev nlohmann-json3-dev
+gpu-kit: venv
+	rm -rf gpu-kit && mkdir gpu-kit
+	dpkg -L $(KIT_PACKAGES) $$(dpkg-query -Wf '$${Depends}' libfmt-dev | cut -d' ' -f1) | grep -E '^/usr/(include|lib|share/cmake)/' | \
+		cut -c2- | tar -C / --no-recursion -cT - | tar -xC gpu-kit
+	$(BIN)/pip install --quiet --no-compile --target gpu-kit/python --python-version $(KIT_PYTHON) --only-binary :all: \
+		--no-deps iniconfig ml_dtypes packaging pluggy pygments pytest
+
 clean:
-	rm -rf build dist
+	rm -rf build dist gpu-kit

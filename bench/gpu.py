@@ -100,14 +100,26 @@ def compare(arguments: argparse.Namespace, driver: Path | None) -> None:
     shapes = json.loads(subprocess.check_output([arguments.moeq, "info", "--json"]))["shapes"]
     ceilings = tensor_ceilings()
     torch_times: dict[tuple[str, int], float] = {}
-    print(torch.cuda.get_device_name(), *(f"cuBLAS {name} {rate:.0f} TFLOP/s" for name, rate in ceilings.items()), sep=", ")
+    print(
+        torch.cuda.get_device_name(),
+        *(f"cuBLAS {name} {rate:.0f} TFLOP/s" for name, rate in ceilings.items()),
+        sep=", ",
+    )
     print("\n| Case | Tokens | ms | Of copy rate | TFLOP/s | Of cuBLAS | Over ggml | Over PyTorch | Stages, µs |")
     print("|---|" + "--:|" * 7 + "---|")
     for case in arguments.cases:
         shape, formats, precision = [*case.split(":"), "auto"][:3]
         format, down = (formats.split("+") * 2)[:2]
         command = [str(arguments.moeq), "bench", "--paced", "--device", "cuda", "--seconds", TURN_SECONDS]
-        command += ["--shape", shape, "--format", format, "--precision", precision, *["--down-format", down] * (down != format)]
+        command += [
+            "--shape",
+            shape,
+            "--format",
+            format,
+            "--precision",
+            precision,
+            *["--down-format", down] * (down != format),
+        ]
         sizes = [str(shapes[shape][key]) for key in ("hidden", "intermediate", "experts", "top_k")]
         with ExitStack() as stack:
             ours, ggml = stack.enter_context(closing(Timer("moeq", command))), None

@@ -101,6 +101,7 @@ MOEQ_API const char* moeq_last_error(void);
 /* Names by index, and null past the last. Paths come best first. */
 MOEQ_API const char* moeq_format_name(size_t index);
 MOEQ_API const char* moeq_isa_name(size_t index);
+MOEQ_API const char* moeq_device_name(size_t index);
 /* The format with this ggml_type number, or null. */
 MOEQ_API const char* moeq_format_from_gguf_type(int32_t type);
 MOEQ_API moeq_status moeq_format_row_bytes(const char* format, int64_t cols, int64_t* bytes);
@@ -113,18 +114,31 @@ typedef struct moeq_context_options {
     size_t size;
     int32_t threads;    /* 0: the physical cores allowed */
     int32_t partitions; /* 0: moeq chooses */
-    const char* device; /* null: "cpu" */
+    const char* device; /* "cpu" or null, "cuda", "cuda:N" */
     const char* isa;    /* null: MOEQ_ISA, or the best */
     /* Null for OpenMP. Otherwise it calls work(job, i) once for each i below workers, and returns when all have. */
     void (*executor)(void* executor_data, int workers, void (*work)(void* job, int worker), void* job);
     void* executor_data;
+    /* On a GPU, unless null: the bytes that the routed experts of all layers may take there. Others run on the CPU. */
+    const int64_t* vram_budget;
+    int64_t stream_tokens; /* with a budget, an expert with this many tokens is copied to the GPU; 0: measured */
 } moeq_context_options;
-#define MOEQ_CONTEXT_OPTIONS_INIT {sizeof(moeq_context_options), 0, 0, NULL, NULL, NULL, NULL}
+#define MOEQ_CONTEXT_OPTIONS_INIT {sizeof(moeq_context_options), 0, 0, NULL, NULL, NULL, NULL, NULL, 0}
 
 MOEQ_API moeq_status moeq_context_create(const moeq_context_options* options, moeq_context** out);
 MOEQ_API void moeq_context_free(moeq_context* context);
 MOEQ_API int32_t moeq_context_threads(const moeq_context* context);
 MOEQ_API const char* moeq_context_isa(const moeq_context* context);
+/* 1 if a GPU has skipped an id outside the range since this was last asked. It sees the calls that are done. */
+MOEQ_API int32_t moeq_context_take_bad_id_flag(const moeq_context* context);
+
+/* With a budget. The arrays have a number for each expert of each layer, in the order that the layers were built. */
+MOEQ_API moeq_status moeq_context_routing_counts(const moeq_context* context, int64_t* counts, size_t count);
+MOEQ_API moeq_status moeq_context_set_routing_counts(const moeq_context* context, const int64_t* counts, size_t count);
+/* 1 for the experts that are on the GPU. */
+MOEQ_API moeq_status moeq_context_resident_experts(const moeq_context* context, int64_t* resident, size_t count);
+/* Moves the most used experts to the GPU. */
+MOEQ_API moeq_status moeq_context_rebalance(const moeq_context* context);
 
 /* ---- Weights ---- */
 
@@ -162,6 +176,8 @@ MOEQ_API moeq_shape moeq_weights_shape(const moeq_weights* weights);
 MOEQ_API moeq_status moeq_weights_dequantize(const moeq_weights* weights, float* out, size_t count);
 /* Of packed weights: one expert's original bytes. */
 MOEQ_API moeq_status moeq_weights_unpack(const moeq_weights* weights, int64_t expert, void* out, size_t bytes);
+/* For weights that are packed on a GPU: decodes one expert there. */
+MOEQ_API moeq_status moeq_weights_dequantize_expert(const moeq_weights* weights, int64_t expert, moeq_matrix out, void* stream);
 
 /* ---- Quantizers ---- */
 

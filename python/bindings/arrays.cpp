@@ -1,5 +1,5 @@
 #include "bindings.hpp"
-#include "support/errors.hpp"
+#include "support/names.hpp"
 
 namespace moeq::python {
 namespace {
@@ -9,7 +9,9 @@ using Code = nb::dlpack::dtype_code;
 constexpr nb::dlpack::dtype make_dtype(Code code, uint8_t bits) { return {static_cast<uint8_t>(code), bits, 1}; }
 
 template <class Result, class Array>
-Result as_matrix(const Array& array) {
+Result as_matrix(const std::variant<Array, GpuMatrix>& given) {
+    if (const auto* on_gpu = std::get_if<GpuMatrix>(&given)) return on_gpu->matrix;
+    const auto& array = std::get<Array>(given);
     constexpr std::pair<nb::dlpack::dtype, DType> kTypes[] = {{make_dtype(Code::Float, 32), DType::f32},
                                                               {make_dtype(Code::Float, 16), DType::f16},
                                                               {make_dtype(Code::UInt, 16), DType::bf16},
@@ -52,6 +54,34 @@ std::pair<nb::ndarray<nb::numpy, Access...>, const char*> to_numpy(
     return {recast<Result>(array, array.dtype()), ""};
 }
 
+struct GpuType {
+    const char* name;
+    nb::dlpack::dtype theirs;
+    DType ours;
+};
+constexpr GpuType kGpuTypes[] = {{"float32", make_dtype(Code::Float, 32), DType::f32},
+                                 {"float16", make_dtype(Code::Float, 16), DType::f16},
+                                 {"bfloat16", make_dtype(Code::Bfloat, 16), DType::bf16},
+                                 {"int32", make_dtype(Code::Int, 32), DType::i32},
+                                 {"int64", make_dtype(Code::Int, 64), DType::i64}};
+
+/// What keeps it alive, its address, shape and strides, and the name of its type if moeq takes that.
+auto describe_gpu_array(const nb::ndarray<nb::ro>& array) {
+    using Array = nb::ndarray<nb::ro>;
+    const nb::capsule owner(new Array(array), [](void* kept) noexcept { delete static_cast<Array*>(kept); });
+    const auto* type = std::ranges::find(kGpuTypes, array.dtype(), &GpuType::theirs);
+    return std::tuple(owner, reinterpret_cast<uintptr_t>(array.data()),
+                      std::vector(array.shape_ptr(), array.shape_ptr() + array.ndim()),
+                      std::vector(array.stride_ptr(), array.stride_ptr() + array.ndim()),
+                      type != std::end(kGpuTypes) ? type->name : "");
+}
+
+void make_gpu_matrix(GpuMatrix* self, nb::handle /*owner*/, uintptr_t address, std::string_view dtype, int64_t rows,
+                     int64_t cols, int64_t stride) {
+    auto* data = reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+    new (self) GpuMatrix{{data, find_named(kGpuTypes, dtype, "type").ours, rows, cols, stride}};
+}
+
 }  // namespace
 
 ConstMatrix to_matrix(const Input& array) { return as_matrix<ConstMatrix>(array); }
@@ -59,6 +89,8 @@ ConstMatrix to_matrix(const Input& array) { return as_matrix<ConstMatrix>(array)
 Matrix to_matrix(const Output& array) { return as_matrix<Matrix>(array); }
 
 void bind_arrays(nb::module_& module) {
+    nb::class_<GpuMatrix>(module, "GpuMatrix").def("__init__", make_gpu_matrix, nb::keep_alive<1, 2>());
+    module.def("gpu_view", describe_gpu_array, nb::arg().noconvert());
     module.def("view", to_numpy<nb::ro>, nb::arg().noconvert());
     module.def("writable_view", to_numpy<>, nb::arg().noconvert());
     module.def("export_bfloat16", [](const nb::ndarray<uint16_t, nb::device::cpu>& bits) {

@@ -20,8 +20,13 @@ namespace moeq::python {
 
 namespace nb = nanobind;
 
-using Input = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
-using Output = nb::ndarray<nb::ndim<2>, nb::device::cpu>;
+/// A view that the package has made of an array on a GPU.
+struct GpuMatrix {
+    Matrix matrix;
+};
+
+using Input = std::variant<nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>, GpuMatrix>;
+using Output = std::variant<nb::ndarray<nb::ndim<2>, nb::device::cpu>, GpuMatrix>;
 /// Contiguous elements, in any shape.
 template <class T>
 using Flat = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
@@ -29,6 +34,10 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 ConstMatrix to_matrix(const Input& array);
 Matrix to_matrix(const Output& array);
+
+inline CallOptions on(uintptr_t stream) {
+    return {.stream = reinterpret_cast<void*>(stream)};  // NOLINT(performance-no-int-to-ptr)
+}
 
 template <class T>
 std::span<T> to_span(const Flat<T>& array) {

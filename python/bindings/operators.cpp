@@ -7,10 +7,6 @@ using Floats = std::optional<Flat<const float>>;
 /// The kind's name, alpha, the three limits and up_offset.
 using ActivationFields = std::tuple<std::string, float, float, float, float, float>;
 
-CallOptions on(uintptr_t stream) {
-    return {.stream = reinterpret_cast<void*>(stream)};  // NOLINT(performance-no-int-to-ptr)
-}
-
 Activation to_activation(const std::variant<std::string, ActivationFields>& given) {
     if (const auto* name = std::get_if<std::string>(&given)) return Activation::named(*name);
     const auto& [kind, alpha, gate_limit, up_limit, output_limit, up_offset] = std::get<ActivationFields>(given);

@@ -24,6 +24,7 @@ __all__ = [
     "Router",
     "UnsupportedError",
     "Weights",
+    "devices",
     "formats",
     "isas",
     "quantize",
@@ -31,6 +32,11 @@ __all__ = [
     "supports",
 ]
 __version__ = _core.version()
+
+
+def devices() -> list[str]:
+    """The devices that this build finds on this machine: "cpu", then "cuda:0" and so on."""
+    return _core.devices()
 
 
 def formats() -> list[str]:

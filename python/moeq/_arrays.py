@@ -2,20 +2,40 @@
 
 import math
 import sys
+from collections.abc import Collection
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from moeq import _core
+from moeq import _core, _gpu_arrays
+from moeq._gpu_arrays import GpuArray, is_on_gpu
 
 Array = Any
-"""A NumPy array, or a CPU array of any library that speaks DLPack."""
+"""A NumPy array, or an array of any library that speaks DLPack."""
+
+View = NDArray[Any] | GpuArray
+Matrix = NDArray[Any] | _core.GpuMatrix
 
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOATS: dict[str, np.dtype[Any]] = {"f32": np.dtype(np.float32), "f16": np.dtype(np.float16), "bf16": BFLOAT16}
 INTEGERS = (np.dtype(np.int32), np.dtype(np.int64))
+
+
+def _check_exportable(value: Array, name: str) -> None:
+    if getattr(value, "requires_grad", False):
+        raise ValueError(f"{name} requires gradients, which moeq does not compute: detach it")
+    if getattr(value, "is_neg", bool)():
+        raise ValueError(f"{name} has a pending negation, which DLPack drops: call resolve_neg()")
+
+
+def _on_gpu(value: Array, name: str, allowed: Collection[np.dtype[Any]]) -> GpuArray:
+    _check_exportable(value, name)
+    array = GpuArray.of(value, name)
+    if array.dtype not in allowed:
+        raise ValueError(f"{name} holds {array.dtype}, and must hold {' or '.join(map(str, allowed))}")
+    return array
 
 
 def to_numpy(value: Array, name: str, *, writable: bool = False) -> NDArray[Any]:
@@ -31,10 +51,7 @@ def to_numpy(value: Array, name: str, *, writable: bool = False) -> NDArray[Any]
             return np.asarray(value)
         except ValueError as error:
             raise ValueError(f"{name} is not an array: {error}") from None
-    if getattr(value, "requires_grad", False):
-        raise ValueError(f"{name} requires gradients, which moeq does not compute: detach it")
-    if getattr(value, "is_neg", bool)():
-        raise ValueError(f"{name} has a pending negation, which DLPack drops: call resolve_neg()")
+    _check_exportable(value, name)
     try:
         array, dtype = (_core.writable_view if writable else _core.view)(value)
     except TypeError:
@@ -61,6 +78,15 @@ def integers(value: Array, name: str) -> NDArray[Any]:
     return array.astype(np.int64)
 
 
+def float_argument(value: Array, name: str) -> View:
+    """For a call, whose arguments may be on a GPU."""
+    return _on_gpu(value, name, FLOATS.values()) if is_on_gpu(value) else floats(value, name)
+
+
+def integer_argument(value: Array, name: str) -> View:
+    return _on_gpu(value, name, INTEGERS) if is_on_gpu(value) else integers(value, name)
+
+
 def parameter(value: Array | None, name: str, shape: tuple[int, ...] | None = None) -> NDArray[np.float32] | None:
     """Contiguous f32, for biases and scales."""
     if value is None:
@@ -81,6 +107,12 @@ def matrix(array: NDArray[Any], name: str) -> NDArray[Any]:
     if not (spaced or rows.flags.c_contiguous):
         rows = np.ascontiguousarray(rows)
     return rows.view(np.uint16) if rows.dtype == BFLOAT16 else rows
+
+
+def matrix_argument(array: View, name: str) -> Matrix:
+    if isinstance(array, GpuArray) and not array.shape:
+        raise ValueError(f"{name} must have at least one dimension")
+    return array.matrix(name) if isinstance(array, GpuArray) else matrix(array, name)
 
 
 def float_dtype(dtype: Any, name: str) -> np.dtype[Any]:
@@ -106,14 +138,22 @@ def to_library(array: NDArray[Any], like: Array) -> Array:
 
 
 class Result:
-    """Where a call writes: the caller's `out`, or a new array."""
+    """Where a call writes: the caller's `out`, or a new array in the library of `like`."""
 
-    def __init__(self, out: Array | None, shape: tuple[int, ...], dtype: np.dtype[Any], out_dtype: Any = None) -> None:
+    def __init__(
+        self, like: Array, out: Array | None, shape: tuple[int, ...], dtype: np.dtype[Any], out_dtype: Any = None
+    ) -> None:
         if out_dtype is not None:
             dtype = float_dtype(out_dtype, "out_dtype")
-        self._out = out
-        self._array = np.empty(shape, dtype) if out is None else to_numpy(out, "out", writable=True)
-        self.matrix = matrix(self._array, "out")
+        if out is None and is_on_gpu(like):
+            out = _gpu_arrays.empty_like(like, shape, dtype)
+        self._like, self._out = like, out
+        self._array: View
+        if is_on_gpu(out):
+            self._array = _on_gpu(out, "out", (*FLOATS.values(), *INTEGERS))
+        else:
+            self._array = np.empty(shape, dtype) if out is None else to_numpy(out, "out", writable=True)
+        self.matrix = matrix_argument(self._array, "out")
         if out is None:
             return
         allowed = INTEGERS if dtype in INTEGERS else tuple(FLOATS.values()) if out_dtype is None else (dtype,)
@@ -121,11 +161,17 @@ class Result:
             raise ValueError(f"out holds {self._array.dtype}, and must hold {' or '.join(map(str, allowed))}")
         if self._array.shape != shape:
             raise ValueError(f"out has shape {self._array.shape}, and must have {shape}")
+        if isinstance(self._array, GpuArray) or isinstance(self.matrix, _core.GpuMatrix):
+            return
         if self._array.size and not np.may_share_memory(self.matrix, self._array):
             raise ValueError("out must have contiguous rows that are evenly spaced")
 
-    def deliver(self, like: Array) -> Array:
-        return to_library(self._array, like) if self._out is None else self._out
+    def deliver(self) -> Array:
+        return (
+            to_library(self._array, self._like)
+            if self._out is None and isinstance(self._array, np.ndarray)
+            else self._out
+        )
 
 
 def several(out: Any, count: int) -> list[Array | None]:

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from numpy.typing import NDArray
-
 from moeq import _core
-from moeq._arrays import Array, Result, floats, integers, matrix, to_numpy
+from moeq._arrays import Array, Matrix, Result, View, float_argument, integer_argument, matrix_argument
 from moeq._context import Options, core_options, integer, stream_handle
+from moeq._gpu_arrays import GpuArray
 from moeq._operators import route
 from moeq._weights import Weights
 
@@ -32,20 +31,20 @@ class LayerWeights:
     shared_down: Weights | None = None
 
 
-def _column(token_ids: Array | None, x: Array) -> NDArray[Any] | None:
+def _column(token_ids: Array | None, x: View) -> Matrix | None:
     if token_ids is None:
         return None
-    numbers, wanted = integers(token_ids, "token_ids"), to_numpy(x, "x").shape[:-1]
+    numbers, wanted = integer_argument(token_ids, "token_ids"), x.shape[:-1]
     if numbers.shape != wanted:
         raise ValueError(f"token_ids has shape {numbers.shape}, and must have {wanted}")
-    return matrix(numbers[..., None], "token_ids")
+    return matrix_argument(numbers.as_column() if isinstance(numbers, GpuArray) else numbers[..., None], "token_ids")
 
 
 class Layer:
     """A whole MoE block, from `Checkpoint.layer`: the router, the routed experts and the shared one."""
 
-    def __init__(self, core: _core.Layer) -> None:
-        self._core = core
+    def __init__(self, core: _core.Layer, device: str = "cpu") -> None:
+        self._core, self._device = core, device
 
     @property
     def num_experts(self) -> int:
@@ -75,13 +74,18 @@ class Layer:
         token_ids: Array | None = None,
         out: Array | None = None,
         out_dtype: Any = None,
-        stream: int | None = None,
+        stream: Any = None,
     ) -> Array:
         """x is [..., hidden]. Layers that route by token id need `token_ids`, [...]. `out` may be x."""
-        tokens = floats(x, "x")
-        y = Result(out, (*tokens.shape[:-1], self.hidden_size), tokens.dtype, out_dtype)
-        self._core.run(matrix(tokens, "x"), _column(token_ids, tokens), y.matrix, stream_handle(stream))
-        return y.deliver(x)
+        tokens = float_argument(x, "x")
+        y = Result(x, out, (*tokens.shape[:-1], self.hidden_size), tokens.dtype, out_dtype)
+        self._core.run(
+            matrix_argument(tokens, "x"),
+            _column(token_ids, tokens),
+            y.matrix,
+            stream_handle(self._device, stream, x, token_ids, out),
+        )
+        return y.deliver()
 
     def route(
         self,
@@ -90,12 +94,20 @@ class Layer:
         token_ids: Array | None = None,
         out: tuple[Array, Array] | None = None,
         out_dtype: Any = None,
-        stream: int | None = None,
+        stream: Any = None,
     ) -> tuple[Array, Array]:
         """The routing alone: int32 ids and f32 weights, [..., top_k]."""
-        column = _column(token_ids, x)
+        column = None if token_ids is None else _column(token_ids, float_argument(x, "x"))
+        stream_handle(self._device, stream, token_ids)
         return route(
-            lambda rows, *rest: self._core.route(rows, column, *rest), self.top_k, x, "x", out, out_dtype, stream
+            lambda rows, *rest: self._core.route(rows, column, *rest),
+            self._device,
+            self.top_k,
+            x,
+            "x",
+            out,
+            out_dtype,
+            stream,
         )
 
     def explain(self, tokens: int) -> str:
@@ -137,7 +149,8 @@ class Checkpoint:
 
         With `repack=False` it runs from the file. Each call builds a new layer, so keep the result.
         """
-        return Layer(self._core.layer(integer(layer, "layer"), core_options(options)))
+        settings = core_options(options)
+        return Layer(self._core.layer(integer(layer, "layer"), settings), settings.device)
 
     def __repr__(self) -> str:
         return f"<moeq.Checkpoint {self.architecture}, {len(self.moe_layers)} MoE layers>"

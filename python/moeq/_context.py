@@ -1,9 +1,14 @@
 """Contexts, and the keywords that every operator takes."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any, TypedDict
 
+import numpy as np
+from numpy.typing import NDArray
+
 from moeq import _core
+from moeq._gpu_arrays import current_stream, is_on_gpu
 
 
 def integer(value: Any, name: str, bits: int = 32) -> int:
@@ -29,7 +34,13 @@ def text(value: Any, name: str) -> str:
 
 
 def _make_context(
-    shared: bool, threads: int | None, device: str | None, partitions: int | None, isa: str | None
+    shared: bool,
+    threads: int | None,
+    device: str | None,
+    partitions: int | None,
+    isa: str | None,
+    vram_budget: int | None = None,
+    stream_tokens: int | None = None,
 ) -> _core.Context:
     return _core.Context.make(
         shared,
@@ -37,6 +48,8 @@ def _make_context(
         "cpu" if device is None else str(device),
         0 if partitions is None else integer(partitions, "partitions"),
         "" if isa is None else text(isa, "isa"),
+        None if vram_budget is None else integer(vram_budget, "vram_budget", 64),
+        0 if stream_tokens is None else integer(stream_tokens, "stream_tokens", 64),
     )
 
 
@@ -45,12 +58,22 @@ class Context:
 
     `threads` defaults to the physical cores that affinity and the cgroup quota allow, and `isa` to `MOEQ_ISA` or the
     best of `moeq.isas()`.
+
+    On a GPU, `vram_budget` is the bytes that the routed experts of all the context's layers may take there. The others
+    run on the CPU, or are streamed to the GPU if they get `stream_tokens` tokens; by default that is measured.
     """
 
     def __init__(
-        self, *, threads: int | None = None, device: str = "cpu", partitions: int | None = None, isa: str | None = None
+        self,
+        *,
+        threads: int | None = None,
+        device: str = "cpu",
+        partitions: int | None = None,
+        isa: str | None = None,
+        vram_budget: int | None = None,
+        stream_tokens: int | None = None,
     ) -> None:
-        self._core = _make_context(False, threads, device, partitions, isa)
+        self._core = _make_context(False, threads, device, partitions, isa, vram_budget, stream_tokens)
 
     @property
     def threads(self) -> int:
@@ -72,6 +95,32 @@ class Context:
     def scratch_bytes(self) -> int:
         """The scratch memory held now."""
         return self._core.scratch_bytes
+
+    def take_bad_id_flag(self) -> bool:
+        """Whether a GPU has skipped an id outside the range since this was last asked. It sees calls that are done."""
+        return self._core.take_bad_id_flag()
+
+    @property
+    def routing_counts(self) -> list[list[int]]:
+        """With a budget: the tokens that each expert of each layer has had. Save them, and set them in a later run."""
+        return self._core.routing_counts()
+
+    @routing_counts.setter
+    def routing_counts(self, counts: Iterable[Iterable[int]]) -> None:
+        try:
+            numbers = [[integer(count, "a count", 64) for count in layer] for layer in counts]
+        except TypeError:
+            raise ValueError("routing_counts must have a list of numbers for each layer") from None
+        self._core.set_routing_counts(numbers)
+
+    def rebalance(self) -> None:
+        """Move the most used experts to the GPU. Other threads may be making calls."""
+        self._core.rebalance()
+
+    @property
+    def resident_experts(self) -> list[NDArray[np.bool_]]:
+        """With a budget: for each layer, which experts are on the GPU."""
+        return [np.array(layer, np.bool_) for layer in self._core.resident_experts()]
 
     def __repr__(self) -> str:
         return f"moeq.Context(threads={self.threads}, device={self.device!r}, isa={self.isa!r})"
@@ -100,7 +149,10 @@ def core_context(options: Options) -> _core.Context:
     if not isinstance(context, Context):
         raise ValueError(f"context must be a moeq.Context, not {type(context).__name__}")
     for name in ("threads", "device", "partitions", "isa"):
-        if options.get(name) is not None and str(options.get(name)) != str(getattr(context, name)):
+        if options.get(name) is not None and str(getattr(context, name)) not in (
+            str(options.get(name)),
+            f"{options.get(name)}:0",
+        ):
             raise ValueError(f"{name} is {options.get(name)!r}, and the context has {getattr(context, name)!r}")
     return context._core
 
@@ -117,5 +169,11 @@ def core_options(options: Options) -> _core.Options:
     )
 
 
-def stream_handle(stream: int | None) -> int:
-    return 0 if stream is None else abs(integer(stream, "stream", 65))
+def stream_handle(device: str, stream: Any, *arrays: Any) -> int:
+    """The stream for a call with these arrays: the one given, or else the one that their library is using."""
+    on_gpu = [array for array in arrays if is_on_gpu(array)]
+    if on_gpu and device == "cpu":
+        raise ValueError('an array is on a GPU, and the operator on the CPU: build it with device="cuda"')
+    if stream is None:
+        return (current_stream(on_gpu[0]) or 0) if on_gpu else 0
+    return abs(integer(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)), "stream", 65))

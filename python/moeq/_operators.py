@@ -12,10 +12,9 @@ from dataclasses import astuple, dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from moeq import _core
-from moeq._arrays import Array, Result, floats, integers, matrix, parameter, several
+from moeq._arrays import Array, Matrix, Result, float_argument, integer_argument, matrix_argument, parameter, several
 from moeq._context import Options, core_options, integer, real, stream_handle, text
 from moeq._weights import Operand, core_operand
 
@@ -45,22 +44,28 @@ class Activation:
 
 
 def route(
-    run: Callable[[NDArray[Any], NDArray[Any], NDArray[Any], int], None],
+    run: Callable[[Matrix, Matrix, Matrix, int], None],
+    device: str,
     top_k: int,
     value: Array,
     name: str,
     out: tuple[Array, Array] | None,
     out_dtype: Any,
-    stream: int | None,
+    stream: Any,
 ) -> tuple[Array, Array]:
     """A call that returns ids and weights."""
-    rows = floats(value, name)
+    rows = float_argument(value, name)
     shape = (*rows.shape[:-1], top_k)
     ids_out, weights_out = several(out, 2)
-    ids = Result(ids_out, shape, np.dtype(np.int32))
-    weights = Result(weights_out, shape, np.dtype(np.float32), out_dtype)
-    run(matrix(rows, name), ids.matrix, weights.matrix, stream_handle(stream))
-    return ids.deliver(value), weights.deliver(value)
+    ids = Result(value, ids_out, shape, np.dtype(np.int32))
+    weights = Result(value, weights_out, shape, np.dtype(np.float32), out_dtype)
+    run(
+        matrix_argument(rows, name),
+        ids.matrix,
+        weights.matrix,
+        stream_handle(device, stream, value, ids_out, weights_out),
+    )
+    return ids.deliver(), weights.deliver()
 
 
 class Router:
@@ -88,6 +93,8 @@ class Router:
         bias = parameter(bias, "bias")
         if bias is not None and bias.squeeze().ndim > 1:
             raise ValueError(f"bias has shape {bias.shape}, and must have one value for each expert")
+        settings = core_options(options)
+        self._device = settings.device
         self._core = _core.Router.make(
             self._top_k,
             text(scoring, "scoring"),
@@ -97,7 +104,7 @@ class Router:
             integer(top_groups, "top_groups"),
             text(group_scoring, "group_scoring"),
             real(scale, "scale"),
-            core_options(options),
+            settings,
         )
 
     @property
@@ -105,10 +112,10 @@ class Router:
         return self._top_k
 
     def __call__(
-        self, logits: Array, *, out: tuple[Array, Array] | None = None, out_dtype: Any = None, stream: int | None = None
+        self, logits: Array, *, out: tuple[Array, Array] | None = None, out_dtype: Any = None, stream: Any = None
     ) -> tuple[Array, Array]:
         """From logits [..., experts], int32 ids and f32 weights [..., top_k]."""
-        return route(self._core.run, self._top_k, logits, "logits", out, out_dtype, stream)
+        return route(self._core.run, self._device, self._top_k, logits, "logits", out, out_dtype, stream)
 
     def explain(self, tokens: int) -> str:
         """The kernel that would run."""
@@ -135,6 +142,8 @@ class Experts:
         weight_before_expert: bool = False,
         **options: Unpack[Options],
     ) -> None:
+        settings = core_options(options)
+        self._device = settings.device
         self._core = _core.Experts.make(
             None if gate is None else core_operand(gate, "gate"),
             core_operand(up, "up"),
@@ -144,7 +153,7 @@ class Experts:
             parameter(up_bias, "up_bias", up.shape[:-1]),
             parameter(down_bias, "down_bias", down.shape[:-1]),
             bool(weight_before_expert),
-            core_options(options),
+            settings,
         )
         self._shape = (1, *up.shape)[-3:]
 
@@ -168,19 +177,23 @@ class Experts:
         *,
         out: Array | None = None,
         out_dtype: Any = None,
-        stream: int | None = None,
+        stream: Any = None,
     ) -> Array:
         """x is [..., hidden], and ids and weights are [..., slots]. An id of -1 is an empty slot. `out` may be x."""
-        tokens, slots, shares = floats(x, "x"), integers(ids, "ids"), floats(weights, "weights")
+        tokens, slots, shares = float_argument(x, "x"), integer_argument(ids, "ids"), float_argument(weights, "weights")
         if slots.shape[:-1] != tokens.shape[:-1]:
             raise ValueError(f"ids has shape {slots.shape}, and must have a row for each token of x, {tokens.shape}")
         if shares.shape != slots.shape:
             raise ValueError(f"weights has shape {shares.shape}, and must have that of ids, {slots.shape}")
-        y = Result(out, (*tokens.shape[:-1], self.hidden_size), tokens.dtype, out_dtype)
+        y = Result(x, out, (*tokens.shape[:-1], self.hidden_size), tokens.dtype, out_dtype)
         self._core.run(
-            matrix(tokens, "x"), matrix(slots, "ids"), matrix(shares, "weights"), y.matrix, stream_handle(stream)
+            matrix_argument(tokens, "x"),
+            matrix_argument(slots, "ids"),
+            matrix_argument(shares, "weights"),
+            y.matrix,
+            stream_handle(self._device, stream, x, ids, weights, out),
         )
-        return y.deliver(x)
+        return y.deliver()
 
     def explain(self, tokens: int) -> str:
         """The kernels that would run for an expert that gets this many tokens."""
@@ -191,7 +204,9 @@ class Linear:
     """A product with one matrix, or with the matrix of a bank that each slot's id picks."""
 
     def __init__(self, weights: Operand, **options: Unpack[Options]) -> None:
-        self._core = _core.Linear(core_operand(weights, "weights"), core_options(options))
+        settings = core_options(options)
+        self._device = settings.device
+        self._core = _core.Linear(core_operand(weights, "weights"), settings)
         self._shape = weights.shape
 
     @property
@@ -205,24 +220,27 @@ class Linear:
         *,
         out: Array | None = None,
         out_dtype: Any = None,
-        stream: int | None = None,
+        stream: Any = None,
     ) -> Array:
         """Dense: [..., cols] to [..., rows]. With ids [..., k]: [..., cols] or [..., k, cols] to [..., k, rows].
 
         An id of -1 gives a row of zeros.
         """
-        tokens = floats(x, "x")
-        slots = None if ids is None else integers(ids, "ids")
+        tokens = float_argument(x, "x")
+        slots = None if ids is None else integer_argument(ids, "ids")
         if slots is not None and tokens.shape[:-1] not in (slots.shape, slots.shape[:-1], (*slots.shape[:-1], 1)):
             raise ValueError(
                 f"x has shape {tokens.shape}, and must have a row for each token or slot of ids, {slots.shape}"
             )
         leading = tokens.shape[:-1] if slots is None else slots.shape
-        y = Result(out, (*leading, self._shape[-2]), tokens.dtype, out_dtype)
+        y = Result(x, out, (*leading, self._shape[-2]), tokens.dtype, out_dtype)
         self._core.run(
-            matrix(tokens, "x"), None if slots is None else matrix(slots, "ids"), y.matrix, stream_handle(stream)
+            matrix_argument(tokens, "x"),
+            None if slots is None else matrix_argument(slots, "ids"),
+            y.matrix,
+            stream_handle(self._device, stream, x, ids, out),
         )
-        return y.deliver(x)
+        return y.deliver()
 
     def explain(self, tokens: int) -> str:
         """The kernel that would run for a matrix that gets this many tokens."""
@@ -236,20 +254,26 @@ class LinearGroup:
         if not isinstance(weights, Sequence):
             raise ValueError(f"weights must be a list, not {type(weights).__name__}")
         operands = [core_operand(one, f"weights[{index}]") for index, one in enumerate(weights)]
-        self._core = _core.LinearGroup(operands, core_options(options))
+        settings = core_options(options)
+        self._device = settings.device
+        self._core = _core.LinearGroup(operands, settings)
         self._rows = [one.shape[-2] for one in weights]
 
     def __call__(
-        self, x: Array, *, out: Sequence[Array] | None = None, out_dtype: Any = None, stream: int | None = None
+        self, x: Array, *, out: Sequence[Array] | None = None, out_dtype: Any = None, stream: Any = None
     ) -> tuple[Array, ...]:
         """From [..., cols], an array [..., rows] for each matrix."""
-        tokens = floats(x, "x")
+        tokens = float_argument(x, "x")
         results = [
-            Result(one, (*tokens.shape[:-1], rows), tokens.dtype, out_dtype)
+            Result(x, one, (*tokens.shape[:-1], rows), tokens.dtype, out_dtype)
             for one, rows in zip(several(out, len(self._rows)), self._rows, strict=True)
         ]
-        self._core.run(matrix(tokens, "x"), [y.matrix for y in results], stream_handle(stream))
-        return tuple(y.deliver(x) for y in results)
+        self._core.run(
+            matrix_argument(tokens, "x"),
+            [y.matrix for y in results],
+            stream_handle(self._device, stream, x, *out or ()),
+        )
+        return tuple(y.deliver() for y in results)
 
     def explain(self, tokens: int) -> str:
         """The kernel for each matrix."""

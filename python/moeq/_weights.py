@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moeq import _arrays, _core
-from moeq._arrays import Array
-from moeq._context import Context, core_context, integer, text
+from moeq._arrays import Array, Result
+from moeq._context import Context, core_context, integer, stream_handle, text
 
 E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
 E8M0 = np.dtype(ml_dtypes.float8_e8m0fnu)
@@ -201,7 +201,10 @@ class Weights:
         return values
 
     def pack(self, context: Context | None = None) -> PackedWeights:
-        """A copy in the kernels' layout, which needs no source and which operators share."""
+        """A copy in the kernels' layout, which needs no source and which operators share.
+
+        It is on the context's GPU, if that has one and no budget.
+        """
         return PackedWeights(self, context)
 
     def __repr__(self) -> str:
@@ -214,7 +217,8 @@ class PackedWeights:
     def __init__(self, weights: Weights, context: Context | None = None) -> None:
         if not isinstance(weights, Weights):
             raise ValueError(f"weights must be moeq.Weights, not {type(weights).__name__}")
-        self._core = weights._core.pack(core_context({"context": context}))
+        where = core_context({"context": context})
+        self._core, self._device = weights._core.pack(where), where.device
         self._format, self._shape, self._row_bytes = weights.format, weights.shape, weights._core.row_bytes
 
     @property
@@ -234,6 +238,14 @@ class PackedWeights:
         data = np.empty((self._shape[-2], self._row_bytes), np.uint8)
         self._core.unpack(integer(expert, "expert", 64), data)
         return data
+
+    def dequantize(
+        self, expert: int = 0, *, out: Array | None = None, out_dtype: Any = None, stream: Any = None
+    ) -> Array:
+        """For weights on a GPU: one expert's values, [rows, cols], decoded there. Without `out` they come to NumPy."""
+        values = Result(None, out, self._shape[-2:], np.dtype(np.float32), out_dtype)
+        self._core.dequantize(integer(expert, "expert", 64), values.matrix, stream_handle(self._device, stream, out))
+        return values.deliver()
 
     def __repr__(self) -> str:
         return f"<moeq.PackedWeights {self.format} {self.shape}>"

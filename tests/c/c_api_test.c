@@ -143,8 +143,8 @@ static void test_errors_and_struct_sizes(void) {
     moeq_context_options options = MOEQ_CONTEXT_OPTIONS_INIT;
     moeq_context* context = NULL;
     options.threads = 3;
-    options.device = "cuda";
-    CHECK_FAILS(moeq_context_create(&options, &context), MOEQ_UNSUPPORTED, "cuda");
+    options.device = "metal";
+    CHECK_FAILS(moeq_context_create(&options, &context), MOEQ_UNSUPPORTED, "metal");
     options.size = offsetof(moeq_context_options, device); /* as if from a header without that field */
     CHECK(moeq_context_create(&options, &context) == MOEQ_OK && moeq_context_threads(context) == 3);
     moeq_context_free(context);

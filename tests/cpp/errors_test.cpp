@@ -64,7 +64,11 @@ TEST_F(Errors, OfBuildingOperators) {
     EXPECT_INVALID(Context({.threads = -1}), "threads");
     EXPECT_INVALID(Context({.isa = "sse9"}), "isa 'sse9'");
     EXPECT_INVALID(Context({.device = "tpu"}), "device 'tpu'");
-    EXPECT_ERROR(Context({.device = "cuda:1"}), Status::unsupported, "cuda:1");
+    if (devices().size() == 1) {
+        EXPECT_ERROR(Context({.device = "cuda:1"}), Status::unsupported, "cuda:1");
+    }
+    EXPECT_INVALID(Context({.device = "cuda:one"}), "number of a GPU");
+    EXPECT_INVALID(Context({.vram_budget = 1}), "vram_budget");
     EXPECT_ERROR(Context({.partitions = 2}), Status::unsupported, "partitions");
     EXPECT_INVALID(Linear(up_, {.precision = static_cast<Precision>(99)}), "precision 99");
 }

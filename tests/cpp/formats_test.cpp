@@ -94,7 +94,7 @@ TEST(Packing, ReportsEachSourceByteOnce) {
 TEST(Format, AgreesWithTheTableOfGgufTypes) {
     for (const Format format : formats()) {
         EXPECT_TRUE(supports(format));
-        EXPECT_FALSE(supports(format, "cuda:1"));
+        EXPECT_FALSE(supports(format, "metal"));
         if (const std::optional<int> id = format.gguf_type()) {
             const gguf::Type* type = gguf::find_type(*id);
             ASSERT_NE(type, nullptr);

@@ -44,6 +44,8 @@ std::vector<T> times(const std::vector<T>& part, int64_t count) {
 
 class HardInputs : public OnEveryPath {
   protected:
+    static bool on_cpu() { return context().device() == std::string("cpu"); }
+
     /// Calls `check(options, tokens)` for every setting, with 1 token and with 64.
     static void for_each_setting(const std::function<void(const Options&, int64_t)>& check, int threads = 2) {
         for (const int64_t tokens : {1, 64}) {
@@ -135,8 +137,10 @@ TEST_P(HardInputs, Int16Saturation) {
     for (const auto& [format, block] : largest) {
         const Weights weights = repeated(format, {1, kRows, 256}, block);
         for (const float x : {127.0F, -127.0F}) {
-            const double want = validation::reference_product(weights, 0, std::vector<double>(256, x))[0];
-            expect_product(weights, Floats(256, x), near(static_cast<float>(want)));
+            const auto want = static_cast<float>(validation::reference_product(weights, 0, std::vector<double>(256, x))[0]);
+            // Not all these weights are exact in bf16, which a GPU's tensor cores multiply in.
+            const float in_bf16 = on_cpu() ? want : 256 * x * bf16_to_f32(f32_to_bf16(want / (256 * x)));
+            expect_product(weights, Floats(256, x), testing::AnyOf(near(want), near(in_bf16)));
         }
     }
 }
@@ -203,7 +207,6 @@ TEST_P(HardInputs, EmptySlot) {
 }
 
 TEST_P(HardInputs, OffsetsPast32Bits) {
-    const bool on_cpu = context().device() == std::string("cpu");
     if (GetParam().starts_with("sm_")) GTEST_SKIP() << "too large to emulate: see Stages.OffsetsPast32Bits";
     constexpr int64_t kSide = 4096, kExperts = 257, kExpertBytes = kSide * kSide;
     void* sparse = mmap(nullptr, kExperts * kExpertBytes, PROT_READ | PROT_WRITE,
@@ -215,7 +218,7 @@ TEST_P(HardInputs, OffsetsPast32Bits) {
     const Floats scales(kExperts * 32 * 32, 1);
     const Linear linear(
         Weights{.format = "fp8_block", .shape = {kExperts, kSide, kSide}, .data = bytes, .scales = scales},
-        {.context = context(), .repack = !on_cpu});
+        {.context = context(), .repack = !on_cpu()});
     for (const int64_t tokens : {1, 64}) {
         const Floats x(tokens * kSide, 1);
         const Ids ids = times(Ids{0, 128, 256}, tokens);
@@ -257,7 +260,7 @@ TEST_P(HardInputs, TokenAndRowTailsAtAGuardPage) {
         const std::vector<double> want = problem.reference();
         const Guarded x(std::as_bytes(std::span(problem.x)));
         for (const int threads : {1, 3, 7}) {
-            if (threads > 1 && context().device() != std::string("cpu")) break;
+            if (threads > 1 && !on_cpu()) break;
             for (const Options& options : every_setting(threads)) {
                 const Floats spoiled = nans(std::ssize(want));
                 const Guarded y(std::as_bytes(std::span(spoiled)));

@@ -36,7 +36,7 @@ def test_weights_are_a_view():
     )
     assert np.shares_memory(GATE.data, DATA[0]) and np.array_equal(GATE.data, DATA[0])
     assert np.array_equal(DENSE.data, DATA[0][0])
-    assert moeq.supports("Q4_K") and not moeq.supports("q4_k", "cuda") and not moeq.supports("q9_9")
+    assert moeq.supports("Q4_K") and not moeq.supports("q4_k", "metal") and not moeq.supports("q9_9")
 
 
 def test_weights_take_bytes_lists_strides_and_slices():
@@ -228,7 +228,7 @@ def test_calls_release_the_gil():
         (lambda: moeq.Experts(GATE, UP, DOWN, up_bias=np.ones((32, 4))), "up_bias has shape"),
         (lambda: moeq.Linear(UP, precision="int3"), "precision 'int3'"),
         (lambda: moeq.Linear(UP, precision="fp6"), "precision"),
-        (lambda: moeq.Linear(UP, device="cuda"), "device 'cuda'"),
+        (lambda: moeq.Linear(UP, device="cuda:99"), "device 'cuda:99'"),
         (lambda: moeq.Linear(UP, threads=-2), "threads"),
         (lambda: moeq.Linear(UP, threads=2, context=moeq.Context(threads=1)), "threads is 2"),
         (lambda: moeq.Linear(UP)(X), "ids are needed"),

@@ -144,7 +144,7 @@ def test_paced_bench_answers_each_line(cli):
         (["bench", "--shape", "gpt-oss-20b", "--format", "q4_k"], "multiple of 256 columns, not 2880"),
         (["bench", "--tokens", "0"], "--tokens"),
         (["verify", "--format", "q9"], "format 'q9'"),
-        (["verify", "--device", "cuda"], "device 'cuda'"),
+        (["verify", "--device", "cuda:99"], "device 'cuda:99'"),
     ],
 )
 def test_bad_usage_is_named(cli, arguments, message):

@@ -1,0 +1,94 @@
+"""What can be said of the CUDA back end without a GPU. tests/cuda has the rest."""
+
+import collections
+import importlib.metadata
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import moeq
+from moeq._gpu_arrays import GpuArray
+
+needs_cuda_build = pytest.mark.skipif(not moeq.supports("f32", "cuda"), reason="needs a build with CUDA")
+TENSOR_INSTRUCTIONS = {
+    "80": {"Bf16Product": "HMMA.16816.F32.BF16"},
+    "89": {"Bf16Product": "HMMA.16816.F32.BF16", "Fp8Product": "QMMA.16832.F32.E4M3"},
+    "90a": {"Bf16Product": "HGMMA.64x", "Fp8Product": "QGMMA.64x"},
+    "120f": {"Bf16Product": "HMMA.16816.F32.BF16", "Fp8Product": "QMMA.16832.F32.E4M3", "Fp4Product": "OMMA.SF.16864"},
+}
+
+
+def installed(package, ending):
+    return next(file.locate() for file in importlib.metadata.files(package) if str(file).endswith(ending))
+
+
+def cached(build_dir, name):
+    return re.search(rf"^{name}:\w+=(.*)", (build_dir / "CMakeCache.txt").read_text(), re.M)[1]
+
+
+@needs_cuda_build
+def test_kernels_use_the_instructions_meant_and_spill_nothing(build_dir):
+    tool = installed("nvidia-cuda-cuobjdump", "bin/cuobjdump")
+    environment = {"NVDISASM_PATH": str(installed("nvidia-cuda-nvdisasm", "bin/nvdisasm").parent)}
+    with ThreadPoolExecutor(2) as pool:
+        listings = pool.map(
+            lambda path: subprocess.check_output([tool, "-sass", path], text=True, env=environment),
+            (build_dir / "src/cuda").rglob("formats_*.cu.o"),
+        )
+    seen = collections.defaultdict(set)
+    for part in (part for listing in listings for part in listing.split("code for sm_")[1:]):
+        architecture = {"90": "90a", "120": "120f"}.get(found := part.split()[0], found)
+        for name, code in (function.split(maxsplit=1) for function in part.split("Function :")[1:]):
+            where = f"{name} for sm_{architecture}"
+            assert not re.search(r"\b(STL|LDL)\b", code), where
+            if "matvec" in name:
+                assert "IDP.4A" in code or re.search("F32|F16|FP8|Int4ByColumn", name), where
+                continue
+            product = re.search("(Bf16|Fp8|Fp4)Product", name)[0]
+            if instruction := TENSOR_INSTRUCTIONS.get(architecture, {}).get(product):
+                assert instruction in code, where
+                assert ("LDGSTS" if architecture.startswith("8") else "UBLKCP") in code, where
+                # The assembler makes every wgmma wait if it runs out of registers.
+                assert architecture != "90a" or code.count("GMMA.64x") >= 4 * code.count("WARPGROUP.DEPBAR"), where
+                seen[architecture].add(product)
+    built = cached(build_dir, "MOEQ_CUDA_ARCHITECTURES").split(";")
+    assert seen == {name: set(products) for name, products in TENSOR_INSTRUCTIONS.items() if name in built}
+
+
+@needs_cuda_build
+def test_the_emulations_fragments_are_those_of_cute(build_dir, source_dir, tmp_path):
+    cute = installed("nvidia-cutlass", "source/include/cute/tensor.hpp").parents[1]
+    program, source = tmp_path / "check", source_dir / "tests/emulation/fragments_check.cpp"
+    subprocess.run([cached(build_dir, "CMAKE_CUDA_COMPILER"), "-std=c++20", "-w", f"-I{cute}", "-cudart=none", source, "-o", program], check=True)
+    assert re.fullmatch(r"\d{5} checked, 0 wrong\n", subprocess.run([program], capture_output=True, text=True).stdout)
+
+
+@needs_cuda_build
+def test_a_cuda_build_says_why_it_has_no_gpu():
+    if len(moeq.devices()) > 1:
+        pytest.skip("this machine has a GPU")
+    with pytest.raises(moeq.UnsupportedError, match="'cuda' cannot be used: .*(driver|device)"):
+        moeq.Context(device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("shape", "strides", "usable"),
+    [
+        ((2, 3, 8), (30, 10, 1), True),
+        ((1, 3, 1, 8), (0, 8, 5, 1), True),
+        ((0, 8), (1, 7), True),
+        ((2, 3, 8), (40, 10, 1), False),
+        ((3, 8), (1, 3), False),
+        ((3, 8), (0, 1), False),
+    ],
+)
+def test_a_gpu_array_is_a_matrix_only_if_its_rows_are_evenly_spaced(shape, strides, usable):
+    array = GpuArray(object(), 256, shape, strides, np.dtype(np.float32))
+    if usable:
+        assert isinstance(array.matrix("x"), moeq._core.GpuMatrix)
+    else:
+        with pytest.raises(ValueError, match="x is on a GPU"):
+            array.matrix("x")
