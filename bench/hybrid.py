@@ -51,10 +51,16 @@ def main() -> None:
 
     pinned = torch.empty(total, dtype=torch.uint8, pin_memory=True)
     link = milliseconds(torch.empty_like(pinned, device="cuda").copy_, [pinned] * 5)
-    streamed, on_cpu, on_gpu = hybrid(0, 1)[0], moeq.Experts(gate, up, down), moeq.Experts(gate, up, down, device="cuda")
+    streamed, on_cpu, on_gpu = (
+        hybrid(0, 1)[0],
+        moeq.Experts(gate, up, down),
+        moeq.Experts(gate, up, down, device="cuda"),
+    )
     print(f"A pinned copy runs at {1e-6 * total / link:.1f} GB/s. The CPU has {moeq.Context().threads} threads.")
     for tokens in (512, 4096):
-        print(f"Streaming every expert for {tokens} tokens reaches {link / time_layer(streamed, draw(tokens)):.0%} of that.")
+        print(
+            f"Streaming every expert for {tokens} tokens reaches {link / time_layer(streamed, draw(tokens)):.0%} of that."
+        )
 
     (split, context), measured = hybrid(total // 2, NEVER), hybrid(total // 2, None)[0]
     resident = torch.from_numpy(context.resident_experts[0]).cuda()

@@ -3,8 +3,8 @@
 //   peer_layer FORMAT HIDDEN INTERMEDIATE EXPERTS TOP_K THREADS SKEW SECONDS DOWN_FORMAT plain|repack
 //
 // With 0 experts it times dense matrices of INTERMEDIATE rows. compare.py compiles it against a peer that is already
-// built; PEER_IK selects ik_llama.cpp's interface and its fused operators, and PEER_CUDA ggml's GPU. `error` is the first token's relative L2
-// error against float64, which shows that the peer did the same work.
+// built; PEER_IK selects ik_llama.cpp's interface and its fused operators, and PEER_CUDA ggml's GPU. `error` is the
+// first token's relative L2 error against float64, which shows that the peer did the same work.
 
 #include <strings.h>
 
@@ -96,8 +96,9 @@ class Bank {
 
         ggml_context* context = new_context();
         tensor = ggml_new_tensor_3d(context, type, cols, rows, std::max(setup.experts, 1));
-        ggml_backend_buffer_set_usage(ggml_backend_alloc_ctx_tensors_from_buft(context, weight_buffer_type(setup.repack)),
- GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+        ggml_backend_buffer_set_usage(
+            ggml_backend_alloc_ctx_tensors_from_buft(context, weight_buffer_type(setup.repack)),
+            GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
 #ifndef PEER_IK
         if (setup.repack && tensor->extra == nullptr) std::exit(kUnavailable);
 #endif
@@ -155,7 +156,8 @@ class Graph {
         }
         buffer_ = ggml_backend_alloc_ctx_tensors(context_, backend);
         ggml_backend_tensor_set(x_, gaussian(ggml_nelements(x_), 1).data(), 0, ggml_nbytes(x_));
-        ggml_backend_tensor_set(weights, std::vector(ggml_nelements(weights), 1.0F / setup.top_k).data(), 0, ggml_nbytes(weights));
+        ggml_backend_tensor_set(weights, std::vector(ggml_nelements(weights), 1.0F / setup.top_k).data(), 0,
+                                ggml_nbytes(weights));
     }
     Graph(const Graph&) = delete;
     ~Graph() {

@@ -17,12 +17,9 @@
 namespace moeq::cli {
 namespace {
 
-constexpr Named<double StageTimes::*> kStages[] = {{"route", &StageTimes::route},
-                                                   {"plan", &StageTimes::plan},
-                                                   {"quantize", &StageTimes::quantize},
-                                                   {"gate_up", &StageTimes::gate_up},
-                                                   {"down", &StageTimes::down},
-{"combine", &StageTimes::combine}};
+constexpr Named<double StageTimes::*> kStages[] = {
+    {"route", &StageTimes::route},     {"plan", &StageTimes::plan}, {"quantize", &StageTimes::quantize},
+    {"gate_up", &StageTimes::gate_up}, {"down", &StageTimes::down}, {"combine", &StageTimes::combine}};
 
 /// For one layer: the mean over a turn of all the layers.
 struct Sample {
@@ -39,7 +36,8 @@ class Timer {
         : workload_(workload),
           gpu_(context.state().gpu.get()),
           tokens_(tokens),
-          x_(context, {validation::gaussian((tokens + kSpareTokens) * workload.inputs, rng_).data(), tokens + kSpareTokens, workload.inputs}),
+          x_(context, {validation::gaussian((tokens + kSpareTokens) * workload.inputs, rng_).data(),
+                       tokens + kSpareTokens, workload.inputs}),
           y_(context, {std::vector<float>(tokens * workload.outputs).data(), tokens, workload.outputs}) {
         take_sample(1);  // grows the scratch
     }
@@ -116,7 +114,9 @@ void answer_lines(Workload& workload, const Context& context, CeilingMeter& mete
         if (tokens == 0) {
             std::cout << to_json(meter.measure(3), workload) << '\n' << std::flush;
         } else {
-            std::cout << to_json(timers.try_emplace(tokens, workload, context, tokens).first->second.measure(seconds, 1)) << '\n'
+            std::cout << to_json(
+                             timers.try_emplace(tokens, workload, context, tokens).first->second.measure(seconds, 1))
+                      << '\n'
                       << std::flush;
         }
     }
@@ -129,7 +129,9 @@ std::string tabulate(const Json& results) {
     table[0].insert(table[0].end(), {"GB/s", "of ceiling", "GFLOP/s", "of ceiling", "tokens/s"});
     for (const Json& result : results) {
         const auto fixed = [](double value, int digits) { return fmt::format("{:.{}f}", value, digits); };
-        const auto percent = [&](const Json& share) { return share.is_null() ? "-" : fixed(100 * share.get<double>(), 0) + "%"; };
+        const auto percent = [&](const Json& share) {
+            return share.is_null() ? "-" : fixed(100 * share.get<double>(), 0) + "%";
+        };
         std::vector<std::string> row = {result["tokens"].dump(), fixed(result["ms"], 3)};
         for (const auto& stage : kStages) row.push_back(fixed(result["stage_ms"][stage.name], 3));
         row.insert(row.end(), {fixed(result["gbps"], 1), percent(result["read_share"]), fixed(result["gflops"], 0),
@@ -170,14 +172,16 @@ Report bench(const BenchArguments& arguments) {
 
     const auto& gpu = context.state().gpu;
     const std::string arithmetic =
-        gpu ? "" : fmt::format(", int8 {:.0f} GOP/s, {}f32 {:.0f} GFLOP/s", ceilings.int8_gops,
-                               ceilings.bf16_gflops != 0 ? fmt::format("bf16 {:.0f} GFLOP/s, ", ceilings.bf16_gflops) : "", ceilings.f32_gflops);
+        gpu ? ""
+            : fmt::format(", int8 {:.0f} GOP/s, {}f32 {:.0f} GFLOP/s", ceilings.int8_gops,
+                          ceilings.bf16_gflops != 0 ? fmt::format("bf16 {:.0f} GFLOP/s, ", ceilings.bf16_gflops) : "",
+                          ceilings.f32_gflops);
     const double pack_gbps = 1e-9 * static_cast<double>(workload->packed_bytes) / workload->pack_seconds;
     const Json json = {{"workload", workload->description},
                        {"cpu", cpu_name()},
                        {"device", context.device()},
-{"gpu", gpu ? Json(gpu->model()) : Json()},
-{"isa", context.isa()},
+                       {"gpu", gpu ? Json(gpu->model()) : Json()},
+                       {"isa", context.isa()},
                        {"threads", context.threads()},
                        {"model_layers", workload->model_layers},
                        {"pack_gbps", options.repack ? Json(pack_gbps) : Json()},
@@ -185,15 +189,14 @@ Report bench(const BenchArguments& arguments) {
                        {"scratch_bytes", context.scratch_bytes()},
                        {"ceilings", limits},
                        {"results", results}};
-    return {json,
-            fmt::format("{}\n{}, {} threads, {}\nCeilings: read {:.1f} GB/s{}"
-                        "\n\n{}\nTimes are milliseconds for one layer; tokens/s is through {} of them.\n{}",
-                        workload->description, gpu ? gpu->model() : context.isa(), context.threads(),
-                        options.repack ? fmt::format("packed at {:.1f} GB/s", pack_gbps) : "not repacked",
-                        ceilings.read_gbps, arithmetic, tabulate(results), workload->model_layers,
-                        workload->may_be_cached
-                            ? "These layers are small enough to stay in cache, which a whole model may not.\n"
-                            : "")};
+    return {json, fmt::format("{}\n{}, {} threads, {}\nCeilings: read {:.1f} GB/s{}"
+                              "\n\n{}\nTimes are milliseconds for one layer; tokens/s is through {} of them.\n{}",
+                              workload->description, gpu ? gpu->model() : context.isa(), context.threads(),
+                              options.repack ? fmt::format("packed at {:.1f} GB/s", pack_gbps) : "not repacked",
+                              ceilings.read_gbps, arithmetic, tabulate(results), workload->model_layers,
+                              workload->may_be_cached
+                                  ? "These layers are small enough to stay in cache, which a whole model may not.\n"
+                                  : "")};
 }
 
 }  // namespace moeq::cli

@@ -33,7 +33,8 @@ double copy_rate(const gpu::Device& gpu, int trials) {
         const Clock::time_point start = Clock::now();
         for (int i = 0; i < kCopies; ++i) gpu.copy(halves.slice(i % 2, 1), halves.slice(1 - i % 2, 1), nullptr);
         gpu.wait(nullptr);
-        measured = 2.0 * kCopies * kFloats * sizeof(float) / std::chrono::duration<double, std::nano>(Clock::now() - start).count();
+        measured = 2.0 * kCopies * kFloats * sizeof(float) /
+                   std::chrono::duration<double, std::nano>(Clock::now() - start).count();
     }
     std::sort(rates.begin(), rates.end());
     return rates[(trials + 1) / 2];

@@ -28,7 +28,11 @@ struct OperatorFlags {
     int64_t stream_tokens = 0;
 
     Options options() const {
-        const ContextOptions wanted{.threads = threads, .device = device, .isa = isa, .vram_budget = vram_budget, .stream_tokens = stream_tokens};
+        const ContextOptions wanted{.threads = threads,
+                                    .device = device,
+                                    .isa = isa,
+                                    .vram_budget = vram_budget,
+                                    .stream_tokens = stream_tokens};
         return {vram_budget ? Context(wanted) : Context::shared(wanted), parse_precision(precision),
                 parse_kernel(kernel), batch_invariant, !no_repack};
     }

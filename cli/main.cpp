@@ -36,7 +36,9 @@ CLI::Option* as_list(CLI::Option* option) { return option->delimiter(',')->allow
 void add_operator_flags(CLI::App& command, OperatorFlags& flags) {
     add_number(command, "--threads", flags.threads, "Threads (default: the physical cores allowed)");
     command.add_option("--device", flags.device, "cpu, cuda or cuda:N")->capture_default_str();
-    command.add_option("--vram-budget", flags.vram_budget, "GPU memory for experts, such as 8GiB; the others run on the CPU")
+    command
+        .add_option("--vram-budget", flags.vram_budget,
+                    "GPU memory for experts, such as 8GiB; the others run on the CPU")
         ->transform(CLI::AsSizeValue(true));
     add_number(command, "--stream-tokens", flags.stream_tokens,
                "With a budget: copy an expert to the GPU from this many tokens on (default: measured)");

@@ -133,7 +133,8 @@ Report verify(const VerifyArguments& arguments) {
         table.push_back({subject.name});
         for (const OperatorFlags& flags : all_settings) {
             const Layer layer = subject.build(flags.options());
-            const double tolerance = validation::tolerance(validation::precision_in(layer.explain(1) + layer.explain(arguments.tokens)));
+            const double tolerance =
+                validation::tolerance(validation::precision_in(layer.explain(1) + layer.explain(arguments.tokens)));
             const double error = checker.error_of(layer);
             const bool passed = error <= tolerance;
             failures += passed ? 0 : 1;

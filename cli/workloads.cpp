@@ -76,7 +76,8 @@ class SyntheticExperts : public Workload {
         const std::vector<float> even(drawn.size(), 1.0F / static_cast<float>(top_k));
         validation::random_routing(drawn, top_k, shape_.experts, skew_, rng_);
         const Placed ids(context_, {drawn.data(), x.rows, top_k}), weights(context_, {even.data(), x.rows, top_k});
-        return cost_.call(drawn, [=, this](const CallOptions& call) { (*experts_)(x, ids.matrix, weights.matrix, y, call); });
+        return cost_.call(drawn,
+                          [=, this](const CallOptions& call) { (*experts_)(x, ids.matrix, weights.matrix, y, call); });
     }
 
   private:
@@ -146,7 +147,8 @@ class ModelLayers : public Workload {
     Call next(ConstMatrix x, Matrix y) override {
         const Timed& timed = layers_[turn_++ % layers_.size()];
         const Layer& layer = timed.layer;
-        const Placed token_ids(context_, {validation::random_token_ids(x.rows, layer.vocabulary(), rng_).data(), x.rows, 1});
+        const Placed token_ids(context_,
+                               {validation::random_token_ids(x.rows, layer.vocabulary(), rng_).data(), x.rows, 1});
         const int64_t top_k = layer.router().config().top_k;
         std::vector<int32_t> ids(x.rows * top_k);
         std::vector<float> weights(ids.size());

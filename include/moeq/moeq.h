@@ -177,7 +177,8 @@ MOEQ_API moeq_status moeq_weights_dequantize(const moeq_weights* weights, float*
 /* Of packed weights: one expert's original bytes. */
 MOEQ_API moeq_status moeq_weights_unpack(const moeq_weights* weights, int64_t expert, void* out, size_t bytes);
 /* For weights that are packed on a GPU: decodes one expert there. */
-MOEQ_API moeq_status moeq_weights_dequantize_expert(const moeq_weights* weights, int64_t expert, moeq_matrix out, void* stream);
+MOEQ_API moeq_status moeq_weights_dequantize_expert(const moeq_weights* weights, int64_t expert, moeq_matrix out,
+                                                    void* stream);
 
 /* ---- Quantizers ---- */
 

@@ -34,11 +34,14 @@ void bind_errors(nb::module_& module) {
 void bind_context(nb::module_& module) {
     const nb::arg given;
     nb::class_<Context>(module, "Context")
-        .def_static("make",
-                    [](bool shared, int threads, const std::string& device, int partitions, const std::string& isa, std::optional<int64_t> vram_budget, int64_t stream_tokens) {
-                        const ContextOptions options{threads, device, partitions, isa, {}, vram_budget, stream_tokens};
-                        return shared ? Context::shared(options) : Context(options);
-                    }, given, given, given, given, given, nb::arg().none(), given)
+        .def_static(
+            "make",
+            [](bool shared, int threads, const std::string& device, int partitions, const std::string& isa,
+               std::optional<int64_t> vram_budget, int64_t stream_tokens) {
+                const ContextOptions options{threads, device, partitions, isa, {}, vram_budget, stream_tokens};
+                return shared ? Context::shared(options) : Context(options);
+            },
+            given, given, given, given, given, nb::arg().none(), given)
         .def("take_bad_id_flag", &Context::take_bad_id_flag)
         .def("routing_counts", &Context::routing_counts, WithoutGil())
         .def("set_routing_counts", &Context::set_routing_counts, WithoutGil())
@@ -50,7 +53,7 @@ void bind_context(nb::module_& module) {
         .def_prop_ro("isa", &Context::isa)
         .def_prop_ro("scratch_bytes", &Context::scratch_bytes);
     nb::class_<Options>(module, "Options")
-.def_prop_ro("device", [](const Options& options) { return options.context.device(); })
+        .def_prop_ro("device", [](const Options& options) { return options.context.device(); })
         .def_static("make", [](const Context& context, std::string_view precision, std::string_view kernel,
                                bool batch_invariant, bool repack) {
             return Options{context, parse_precision(precision), parse_kernel(kernel), batch_invariant, repack};

@@ -106,9 +106,12 @@ void bind_weights(nb::module_& module) {
     const auto optional = nb::arg().none();
     nb::class_<PackedWeights>(module, "PackedWeights")
         .def_prop_ro("nbytes", &PackedWeights::bytes)
-        .def("dequantize", [](const PackedWeights& packed, int64_t expert, const Output& out, uintptr_t stream) {
+        .def(
+            "dequantize",
+            [](const PackedWeights& packed, int64_t expert, const Output& out, uintptr_t stream) {
                 packed.dequantize(expert, to_matrix(out), on(stream).stream);
-            }, WithoutGil())
+            },
+            WithoutGil())
         .def(
             "unpack",
             [](const PackedWeights& packed, int64_t expert, const Flat<uint8_t>& out) {

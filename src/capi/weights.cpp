@@ -73,5 +73,6 @@ moeq_status moeq_weights_unpack(const moeq_weights* weights, int64_t expert, voi
 }
 
 moeq_status moeq_weights_dequantize_expert(const moeq_weights* weights, int64_t expert, moeq_matrix out, void* stream) {
-    return guard([&] { as_kind<PackedWeights>(weights, "weights are not packed").dequantize(expert, to_cpp(out), stream); });
+    return guard(
+        [&] { as_kind<PackedWeights>(weights, "weights are not packed").dequantize(expert, to_cpp(out), stream); });
 }

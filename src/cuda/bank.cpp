@@ -19,7 +19,8 @@ std::vector<uint32_t> tile_sources(const FormatInfo& format, const TileShape& ti
                                                position_of_row(row % kPanelRows), block / tile.blocks_per_item,
                                                block % tile.blocks_per_item * size + at);
                     const int unit_offset = block * format.block_bytes + begin + at / unit * unit;
-                    sources[row / kPanelRows * tile.bytes + to] = unit_offset * cpu::kPanelRows + row * unit + at % unit;
+                    sources[row / kPanelRows * tile.bytes + to] =
+                        unit_offset * cpu::kPanelRows + row * unit + at % unit;
                 }
                 begin += size;
             }
@@ -72,7 +73,9 @@ BankLayout::BankLayout(const Bank& packed)
 }
 
 BankView BankLayout::view(const uint8_t* data, int64_t place_bytes) const {
-    return {data, place_bytes, tiles_per_panel_ * tile.bytes, static_cast<int>(shape.rows), static_cast<int>(shape.cols), side_};
+    return {
+        data, place_bytes, tiles_per_panel_ * tile.bytes, static_cast<int>(shape.rows), static_cast<int>(shape.cols),
+        side_};
 }
 
 void BankLayout::send(Uploader& uploader, const Bank& packed, int64_t expert, uint8_t* to) const {
@@ -113,7 +116,8 @@ std::vector<uint8_t> BankLayout::download(const uint8_t* place) const {
         const int64_t panel = index / tiles_per_panel_;
         for (int at = 0; at < tile.bytes; ++at) {
             const int64_t source = index % tiles_per_panel_ * 2 * tile.bytes + sources[panel % 2 * tile.bytes + at];
-            if (source < packed_panel_bytes_) packed[panel / 2 * packed_panel_bytes_ + source] = tiles[index * tile.bytes + at];
+            if (source < packed_panel_bytes_)
+                packed[panel / 2 * packed_panel_bytes_ + source] = tiles[index * tile.bytes + at];
         }
     }
     return packed;
@@ -159,8 +163,8 @@ void Resident::dequantize(int64_t expert, const Matrix& out, void* stream) const
     const runtime::UseDevice current(gpu_.index);
     const float* scales = layout_.expert_scales();
     const DequantizeJob job{view(expert), layout_.kernels->index(), scales != nullptr ? scales + expert : nullptr, out};
-    gpu_.launch(dequantize_kernel(), job, ceil_div(out.rows, kFloatTile) * ceil_div(out.cols, kChunkCols), kFloatThreads,
-                kFloatSharedBytes, stream);
+    gpu_.launch(dequantize_kernel(), job, ceil_div(out.rows, kFloatTile) * ceil_div(out.cols, kChunkCols),
+                kFloatThreads, kFloatSharedBytes, stream);
 }
 
 }  // namespace moeq::cuda

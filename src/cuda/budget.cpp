@@ -91,7 +91,7 @@ Budget::Tenants Budget::living() const {
 std::vector<std::vector<bool>> Budget::choose(const Tenants& tenants) const {
     struct Candidate {
         int64_t minus_count;
-        bool absent;  // a tie moves nothing
+        bool absent;     // a tie moves nothing
         int64_t expert;  // before the layer, so that with no counts every layer gets its share
         size_t layer;
         auto operator<=>(const Candidate&) const = default;
@@ -143,7 +143,8 @@ PerExpert Budget::routing_counts() {
 void Budget::set_routing_counts(const PerExpert& counts) {
     const auto stopped = stop_calls();
     const Tenants tenants = living();
-    require(counts.size() == tenants.size(), "counts has ", counts.size(), " layers, and the context has ", tenants.size());
+    require(counts.size() == tenants.size(), "counts has ", counts.size(), " layers, and the context has ",
+            tenants.size());
     for (size_t i = 0; i < counts.size(); ++i) {
         require(std::ssize(counts[i]) == tenants[i]->experts(), "counts[", i, "] has ", counts[i].size(),
                 " experts, and that layer has ", tenants[i]->experts());

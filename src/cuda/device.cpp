@@ -50,7 +50,8 @@ class Device final : public gpu::Device, public std::enable_shared_from_this<Dev
     const std::string& name() const override { return name_; }
     const std::string& model() const override { return gpu_.properties.name; }
     int64_t scratch_bytes() const override {
-        return gpu_.scratch.bytes() + routing_.bytes() + (hybrid_ ? hybrid_->on_gpu.bytes() + hybrid_->pinned.bytes() : 0);
+        return gpu_.scratch.bytes() + routing_.bytes() +
+               (hybrid_ ? hybrid_->on_gpu.bytes() + hybrid_->pinned.bytes() : 0);
     }
     bool take_bad_id_flag() override { return std::atomic_ref(*gpu_.bad_id_flag()).exchange(0) != 0; }
     gpu::Placement* placement() override { return hybrid_ ? &hybrid_->budget : nullptr; }
@@ -128,7 +129,8 @@ class Device final : public gpu::Device, public std::enable_shared_from_this<Dev
                                .scale = config.scale,
                                .keys = reinterpret_cast<float*>(keys.data),
                                .bad_id = gpu_.bad_id_flag()};
-            gpu_.launch(route_kernel(), job, ceil_div(count, kRouteWarps), kRouteWarps * kWarpLanes, kRouteSharedBytes, call.stream);
+            gpu_.launch(route_kernel(), job, ceil_div(count, kRouteWarps), kRouteWarps * kWarpLanes, kRouteSharedBytes,
+                        call.stream);
         }
         timer.lap(&StageTimes::route);
         timer.finish();
@@ -136,13 +138,15 @@ class Device final : public gpu::Device, public std::enable_shared_from_this<Dev
     void prepare_routing(const gpu::RoutingTables& tables, const Matrix& logits, const ConstMatrix& token_ids,
                          const Matrix& ids, void* stream) override {
         const runtime::UseDevice current(gpu_.index);
-        gpu_.launch(prepare_routing_kernel(),
-                    {logits, tables.logit_bias, tables.token_experts, tables.vocabulary, token_ids, ids, gpu_.bad_id_flag()},
-                    logits.rows, 128, 0, stream);
+        gpu_.launch(
+            prepare_routing_kernel(),
+            {logits, tables.logit_bias, tables.token_experts, tables.vocabulary, token_ids, ids, gpu_.bad_id_flag()},
+            logits.rows, 128, 0, stream);
     }
     void route_to_shared(int32_t* ids, float* weights, int64_t tokens, bool gated, void* stream) override {
         const runtime::UseDevice current(gpu_.index);
-        gpu_.launch(shared_routing_kernel(), {ids, weights, static_cast<int>(tokens), gated}, ceil_div(tokens, 128), 128, 0, stream);
+        gpu_.launch(shared_routing_kernel(), {ids, weights, static_cast<int>(tokens), gated}, ceil_div(tokens, 128),
+                    128, 0, stream);
     }
     void quantize(const ConstMatrix& x, Precision precision, QuantizedActivations& out) override {
         const runtime::UseDevice current(gpu_.index);
@@ -153,8 +157,9 @@ class Device final : public gpu::Device, public std::enable_shared_from_this<Dev
         runtime::Memory memory[std::size(arrays)];
         for (size_t i = 0; i < std::size(arrays); ++i) memory[i] = runtime::allocate(arrays[i].size(), "activations");
         const auto floats = [&](int i) { return reinterpret_cast<float*>(memory[i].get()); };
-        gpu_.launch(quantize_kernel(), {x, precision, memory[0].get(), memory[1].get(), floats(2), floats(3), floats(4)},
-                    x.rows, 128, kSmallSharedBytes, nullptr);
+        gpu_.launch(quantize_kernel(),
+                    {x, precision, memory[0].get(), memory[1].get(), floats(2), floats(3), floats(4)}, x.rows, 128,
+                    kSmallSharedBytes, nullptr);
         for (size_t i = 0; i < std::size(arrays); ++i) {
             if (!arrays[i].empty()) runtime::copy(arrays[i].data(), memory[i].get(), arrays[i].size(), nullptr);
         }

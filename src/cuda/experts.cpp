@@ -23,7 +23,8 @@ ExpertLayer::ExpertLayer(Gpu& gpu, std::span<const BankLayout* const> layouts, c
                          const Options& options)
     : gpu_(gpu), activation_(config.activation), weight_before_expert_(config.weight_before_expert) {
     const std::span<const float> biases[] = {config.down_bias, config.up_bias, config.gate_bias};
-    for (size_t role = 0; role < layouts.size(); ++role) projections_.emplace_back(gpu, *layouts[role], biases[role], options);
+    for (size_t role = 0; role < layouts.size(); ++role)
+        projections_.emplace_back(gpu, *layouts[role], biases[role], options);
     Projection::agree(std::span(projections_).subspan(kUp));
 }
 
@@ -48,7 +49,8 @@ void ExpertLayer::run(const Whereabouts& where, const ConstMatrix& base, const C
                     .y = y.slice(first, count),
                     .stream = stream,
                     .timer = timer};
-        for (size_t role = 0; role < projections_.size(); ++role) chunk.matrices[role] = {&projections_[role], where.views[role]};
+        for (size_t role = 0; role < projections_.size(); ++role)
+            chunk.matrices[role] = {&projections_[role], where.views[role]};
         if (ids.cols == 0) {
             chunk.stages.run_combine({}, {}, chunk.base, chunk.y);
         } else {

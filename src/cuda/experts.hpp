@@ -19,7 +19,8 @@ struct Whereabouts {
 class ExpertLayer {
   public:
     /// The layouts are by Role, and must outlive this.
-    ExpertLayer(Gpu& gpu, std::span<const BankLayout* const> layouts, const ExpertsConfig& config, const Options& options);
+    ExpertLayer(Gpu& gpu, std::span<const BankLayout* const> layouts, const ExpertsConfig& config,
+                const Options& options);
 
     void run(const Whereabouts& where, const ConstMatrix& base, const ConstMatrix& x, const ConstMatrix& ids,
              const ConstMatrix& weights, const Matrix& y, runtime::Stream stream, StageTimer& timer) const;

@@ -83,7 +83,9 @@ void HybridExperts::send_expert(int64_t expert, uint8_t* to) const {
 int64_t HybridExperts::measure_stream_tokens() const {
     constexpr int64_t kFew = 2, kMany = 48;
     const int64_t hidden = tenant_->layouts[kUp].shape.cols;
-    const auto expert = [&](int trial, int64_t i) { return static_cast<int32_t>((trial * batch_ + i) % tenant_->experts()); };
+    const auto expert = [&](int trial, int64_t i) {
+        return static_cast<int32_t>((trial * batch_ + i) % tenant_->experts());
+    };
     const runtime::Memory landing = runtime::allocate(batch_ * sent_bytes_, "measuring the link");
     const double to_send = seconds_of([&](int trial) {
         for (int64_t i = 0; i < batch_; ++i) send_expert(expert(trial, i), landing.get() + i * sent_bytes_);
@@ -105,8 +107,8 @@ int64_t HybridExperts::measure_stream_tokens() const {
     return kFew + static_cast<int64_t>(std::clamp((to_send - few) / per_token, 0.0, 1e9));
 }
 
-void HybridExperts::run(const ConstMatrix& base, const ConstMatrix& x, const ConstMatrix& ids, const ConstMatrix& weights,
-                        const Matrix& y, const CallOptions& call) const {
+void HybridExperts::run(const ConstMatrix& base, const ConstMatrix& x, const ConstMatrix& ids,
+                        const ConstMatrix& weights, const Matrix& y, const CallOptions& call) const {
     const runtime::UseDevice current(shared_.gpu.index);
     if (runtime::is_capturing(call.stream)) {
         fail(Status::unsupported, "a layer with a vram_budget reads its ids on the host, so a graph cannot capture it");
@@ -127,7 +129,9 @@ void HybridExperts::run(const ConstMatrix& base, const ConstMatrix& x, const Con
 void HybridExperts::run_chunk(Chunk& chunk) const {
     const Tenant& tenant = *tenant_;
     const int64_t tokens = chunk.x.rows, hidden = chunk.x.cols, stride = round_up(hidden, 4);
-    const auto take_rows = [&](Carver& carver) { return Matrix(take_lines<float>(carver, tokens * stride), tokens, hidden, stride); };
+    const auto take_rows = [&](Carver& carver) {
+        return Matrix(take_lines<float>(carver, tokens * stride), tokens, hidden, stride);
+    };
     const gpu::Scratch pinned = shared_.pinned.carve(chunk.stream, [&](Carver& carver) {
         chunk.host_x = take_like(carver, chunk.x);
         chunk.host_ids = take_like(carver, chunk.ids);
@@ -181,7 +185,8 @@ void HybridExperts::divide(Chunk& chunk) const {
     std::fill_n(chunk.counts, tenant.experts(), 0);
     for (size_t slot = 0; slot < cpu_ids.size(); ++slot) {
         const void* ids = chunk.host_ids.data;
-        const int64_t id = chunk.ids.dtype == DType::i32 ? static_cast<const int32_t*>(ids)[slot] : static_cast<const int64_t*>(ids)[slot];
+        const int64_t id = chunk.ids.dtype == DType::i32 ? static_cast<const int32_t*>(ids)[slot]
+                                                         : static_cast<const int64_t*>(ids)[slot];
         const bool known = id >= 0 && id < tenant.experts();
         if (!known && id != -1) *shared_.gpu.bad_id_flag() = 1;
         cpu_ids[slot] = known ? static_cast<int32_t>(id) : -1;
@@ -229,7 +234,8 @@ void HybridExperts::stream_experts(Chunk& chunk) const {
 }
 
 std::string HybridExperts::explain(int64_t tokens) const {
-    return concat(layer_.explain(tokens), "\noutside the budget: ", tokens >= stream_tokens_ ? "streamed" : "on the CPU",
+    return concat(layer_.explain(tokens),
+                  "\noutside the budget: ", tokens >= stream_tokens_ ? "streamed" : "on the CPU",
                   stream_tokens_ == kNever ? "" : concat(" (streamed from ", stream_tokens_, " tokens on)"));
 }
 

@@ -22,7 +22,10 @@ struct Hybrid {
     std::map<std::string, int64_t> measured_stream_tokens;
 
     Hybrid(Gpu& gpu, const cpu::Device& host, const ContextOptions& options)
-        : gpu(gpu), budget(gpu, host, options.vram_budget.value_or(0)), stream_tokens(options.stream_tokens), uploader(host) {}
+        : gpu(gpu),
+          budget(gpu, host, options.vram_budget.value_or(0)),
+          stream_tokens(options.stream_tokens),
+          uploader(host) {}
 };
 
 /// A layer whose experts run in three ways at once. Those in the budget run on the GPU. Of the others, those with many

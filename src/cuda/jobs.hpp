@@ -49,7 +49,8 @@ struct alignas(16) Run {
     int count;
 };
 
-/// Slots sorted by expert: a slot's row is first_row[expert] + rank[slot]. With no ids all are null, and rows are slots.
+/// Slots sorted by expert: a slot's row is first_row[expert] + rank[slot]. With no ids all are null, and rows are
+/// slots.
 struct Plan {
     int32_t* rank;       ///< [slot]: how many earlier slots have its expert.
     int32_t* counts;     ///< [expert]
@@ -213,7 +214,7 @@ struct RetileJob {
     uint8_t* to;
     int64_t to_expert_bytes;
     const uint32_t* sources;  ///< For each byte of an even panel's tile, then of an odd one's.
-    int64_t side_bytes;  ///< Which follow the panels, and are copied as they are.
+    int64_t side_bytes;       ///< Which follow the panels, and are copied as they are.
     int tile_bytes;
     int tiles_per_panel;
     int panels;

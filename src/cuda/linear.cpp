@@ -24,7 +24,8 @@ bool Linear::wants_matvec(const Load& load) const {
     return std::ranges::all_of(projections_, [&](const Projection& one) { return one.wants_matvec(load); });
 }
 
-void Linear::run(const ConstMatrix& x, const ConstMatrix& ids, std::span<const Matrix> outputs, const CallOptions& call) const {
+void Linear::run(const ConstMatrix& x, const ConstMatrix& ids, std::span<const Matrix> outputs,
+                 const CallOptions& call) const {
     if (outputs[0].rows == 0) return;
     const runtime::UseDevice current(gpu_.index);
     StageTimer timer(call);

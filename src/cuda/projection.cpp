@@ -20,7 +20,8 @@ FormatKernels find_kernels(const FormatInfo& format) {
 /// Whether this GPU's tensor cores take the weights as they are, with their scales, and tokens of this precision.
 bool runs_natively(const Gpu& gpu, const BankLayout& layout, Held native, Precision precision) {
     const SideTable side = layout.view(nullptr, 0).side;
-    if (native == Held::fp8) return precision == Precision::fp8 && gpu.architecture >= 89 && side.group_cols % kChunkCols == 0;
+    if (native == Held::fp8)
+        return precision == Precision::fp8 && gpu.architecture >= 89 && side.group_cols % kChunkCols == 0;
     return native != Held::bf16 && precision == (native == Held::mxfp4 ? Precision::mxfp4 : Precision::nvfp4) &&
            gpu.architecture / 10 == 12 && (side.scales == 0 || side.type == activation_format(precision).scale_type);
 }
@@ -56,7 +57,8 @@ Projection::Projection(const Gpu& gpu, const BankLayout& layout, std::span<const
       batch_invariant_(options.batch_invariant),
       rounding_(options.precision) {
     for (const auto kernel : {kernels_.small_gemm, kernels_.large_gemm, kernels_.native_gemm}) {
-        if (kernel != nullptr) runtime::allow_shared_bytes(runtime::erase(kernel), gpu.properties.shared_bytes_per_block);
+        if (kernel != nullptr)
+            runtime::allow_shared_bytes(runtime::erase(kernel), gpu.properties.shared_bytes_per_block);
     }
     // bf16 has fewer digits than these.
     if (precision_ == Precision::f32 || precision_ == Precision::f16) return;
@@ -74,7 +76,8 @@ void Projection::hold_in_bf16() {
 
 void Projection::agree(std::span<Projection> readers) {
     const auto like_the_first = [&](const Projection& reader) {
-        return reader.held_ == readers[0].held_ && reader.kernels_.nibble_distance == readers[0].kernels_.nibble_distance;
+        return reader.held_ == readers[0].held_ &&
+               reader.kernels_.nibble_distance == readers[0].kernels_.nibble_distance;
     };
     if (readers[0].held_ == Held::f32 || std::ranges::all_of(readers, like_the_first)) return;
     for (Projection& reader : readers) reader.hold_in_bf16();
@@ -90,7 +93,8 @@ bool Projection::wants_matvec(const Load& load) const {
     if (family_ != Kernel::automatic || batch_invariant_) return family_ == Kernel::matvec;
     // It reads a matrix once for each slot, which is cheaper than a plan while few slots share one, or all is small.
     constexpr int64_t kCheapBytes = 16 << 20;
-    return load.slots * 100 <= load.experts * knob("K_MV", 100) || load.slots <= 1 || load.slots * layout_->place_bytes() <= kCheapBytes;
+    return load.slots * 100 <= load.experts * knob("K_MV", 100) || load.slots <= 1 ||
+           load.slots * layout_->place_bytes() <= kCheapBytes;
 }
 
 int Projection::longest_run(const Load& load) const {
@@ -121,9 +125,11 @@ Tiling Projection::tiling(const Load& load, int longest_run, int banks) const {
         const int token_bytes = longest_run * (token_shape(held_).code_bytes + token_shape(held_).scale_bytes);
         for (;;) {
             constexpr int kReservedBytes = 1024;  // by the driver, for each block
-            const int room = std::min(gpu.shared_bytes_per_block, gpu.shared_bytes_per_processor / blocks_per_processor - kReservedBytes);
+            const int room = std::min(gpu.shared_bytes_per_block,
+                                      gpu.shared_bytes_per_processor / blocks_per_processor - kReservedBytes);
             const int fixed = kGemmControlBytes + tiling.token_stages * token_bytes;
-            tiling.weight_stages = std::min((room - fixed) / (tiling.warps * tile.bytes), knob("K_WS", kMostWeightStages));
+            tiling.weight_stages =
+                std::min((room - fixed) / (tiling.warps * tile.bytes), knob("K_WS", kMostWeightStages));
             tiling.shared_bytes = fixed + tiling.weight_stages * tiling.warps * tile.bytes;
             if (tiling.weight_stages >= 2) break;
             if (tiling.token_stages > 2) {
@@ -135,7 +141,8 @@ Tiling Projection::tiling(const Load& load, int longest_run, int banks) const {
             }
         }
     }
-    tiling.row_blocks = static_cast<int>(ceil_div(shape().rows, held_ == Held::f32 ? kFloatTile : tiling.warps * kPanelRows));
+    tiling.row_blocks =
+        static_cast<int>(ceil_div(shape().rows, held_ == Held::f32 ? kFloatTile : tiling.warps * kPanelRows));
 
     const auto experts = static_cast<double>(load.experts);
     const auto used = static_cast<int64_t>(std::ceil(experts * (1 - std::pow(1 - 1 / experts, load.slots))));
@@ -144,9 +151,12 @@ Tiling Projection::tiling(const Load& load, int longest_run, int banks) const {
     const auto tiles = static_cast<int>(ceil_div(shape().cols, tile.cols));
     // Splits add sums to write and to read again, so they are for few rows.
     constexpr int64_t kSplitBytes = 32 << 20;
-    const auto most_splits = static_cast<int>(std::clamp<int64_t>(kSplitBytes / (4 * load.slots * shape().rows * banks), 1, 16));
+    const auto most_splits =
+        static_cast<int>(std::clamp<int64_t>(kSplitBytes / (4 * load.slots * shape().rows * banks), 1, 16));
     const int blocks = gpu.processors * blocks_per_processor;
-    tiling.splits = batch_invariant_ ? 1 : choose_splits(runs * pieces_per_run, blocks, tiles, knob("K_SPLITS", most_splits), 1.0 / tile.chunks);
+    tiling.splits = batch_invariant_ ? 1
+                                     : choose_splits(runs * pieces_per_run, blocks, tiles,
+                                                     knob("K_SPLITS", most_splits), 1.0 / tile.chunks);
     tiling.chunks_per_split = ceil_div(tiles, tiling.splits) * tile.chunks;
     const int64_t most_runs = std::min(load.slots, load.experts) + load.slots / longest_run;
     tiling.blocks = static_cast<int>(std::min<int64_t>(blocks, most_runs * pieces_per_run * tiling.splits));
@@ -154,11 +164,14 @@ Tiling Projection::tiling(const Load& load, int longest_run, int banks) const {
 }
 
 std::string Projection::explain(const Load& load, bool matvec) const {
-    const std::string start = concat("sm_", gpu_->architecture, matvec ? " matvec " : " gemm ", layout_->format.name(), " x ");
+    const std::string start =
+        concat("sm_", gpu_->architecture, matvec ? " matvec " : " gemm ", layout_->format.name(), " x ");
     if (matvec) return start + (kernels_.integer_matvec ? "int8" : "f32");
     const char* holder = held_ == Held::f32 ? "f32" : "bf16";
     const bool native = held_ != Held::f32 && held_ != Held::bf16;
-    const std::string type = rounding_ == Precision::f32 ? holder : concat(precision_name(rounding_), native ? "" : " held in ", native ? "" : holder);
+    const std::string type = rounding_ == Precision::f32
+                                 ? holder
+                                 : concat(precision_name(rounding_), native ? "" : " held in ", native ? "" : holder);
     return concat(start, type, ", up to ", longest_run(load), " tokens at once");
 }
 

@@ -50,7 +50,8 @@ Memory allocate_on(Stream stream, size_t bytes);
 int device_of(const void* pointer);
 
 void copy(void* to, const void* from, size_t bytes, Stream stream);
-void copy_rows(void* to, size_t to_stride, const void* from, size_t from_stride, size_t bytes, size_t rows, Stream stream);
+void copy_rows(void* to, size_t to_stride, const void* from, size_t from_stride, size_t bytes, size_t rows,
+               Stream stream);
 
 std::shared_ptr<void> make_stream();
 /// Whether each thread that names it gets a stream of its own.

@@ -15,7 +15,8 @@ int warps_for(int chunks) { return ceil_div(chunks, ceil_div(chunks, 8)); }
 int64_t chunk_tokens(int64_t tokens, int64_t slots_per_token, int64_t scratch_per_slot) {
     constexpr int64_t kScratchBytes = int64_t{1} << 30;
     constexpr int64_t kMostSlots = 1 << 17;
-    const int64_t most = std::max<int64_t>(std::min(kScratchBytes / scratch_per_slot, kMostSlots) / std::max<int64_t>(slots_per_token, 1), 1);
+    const int64_t most = std::max<int64_t>(
+        std::min(kScratchBytes / scratch_per_slot, kMostSlots) / std::max<int64_t>(slots_per_token, 1), 1);
     return tokens == 0 ? 1 : ceil_div(tokens, ceil_div(tokens, most));
 }
 
@@ -68,8 +69,7 @@ Tokens Stages::carve_tokens(Carver& carver, const Projection& reader) const {
     const int64_t rows = load().rows();
     return {take_lines<uint8_t>(carver, rows * chunks_of(reader) * shape.code_bytes),
             take_lines<uint8_t>(carver, rows * chunks_of(reader) * shape.scale_bytes),
-            reader.held() == Held::nvfp4 ? take_lines<float>(carver, rows) : nullptr,
-            rows,
+            reader.held() == Held::nvfp4 ? take_lines<float>(carver, rows) : nullptr, rows,
             reader.kernels().nibble_distance};
 }
 
@@ -88,8 +88,12 @@ void Stages::run_scatter(ScatterJob job, const Projection& reader, const Tokens&
 
 Sums Stages::carve_sums(Carver& carver, const Projection& writer, const Tiling& tiling, const Tokens& tokens) const {
     const int64_t stride = sums_bytes(writer) / 4;
-    return {take_lines<float>(carver, tiling.splits * tokens.rows * stride), stride, tokens.rows * stride, tiling.splits,
-            tokens.row_scales, writer.finish()};
+    return {take_lines<float>(carver, tiling.splits * tokens.rows * stride),
+            stride,
+            tokens.rows * stride,
+            tiling.splits,
+            tokens.row_scales,
+            writer.finish()};
 }
 
 void Stages::run_gemm(const Tiling& tiling, const Tokens& tokens, std::span<const Placed> matrices,

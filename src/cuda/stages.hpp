@@ -45,7 +45,8 @@ class Stages {
     }
     Sums carve_sums(Carver& carver, const Projection& writer, const Tiling& tiling, const Tokens& tokens) const;
     /// One matrix, or two that match.
-    void run_gemm(const Tiling& tiling, const Tokens& tokens, std::span<const Placed> matrices, std::span<const Sums> out) const;
+    void run_gemm(const Tiling& tiling, const Tokens& tokens, std::span<const Placed> matrices,
+                  std::span<const Sums> out) const;
 
     /// Each row of y has the same number of slots.
     void run_combine(const Sums& sums, const ConstMatrix& weights, const ConstMatrix& base, const Matrix& y) const;

@@ -88,7 +88,8 @@ void check_options(const Options& options) {
             static_cast<int>(options.precision), " is unknown");
     require(options.kernel >= Kernel::automatic && options.kernel <= Kernel::gemm, "kernel ",
             static_cast<int>(options.kernel), " is unknown");
-    if (!options.repack && options.context.state().gpu) fail(Status::unsupported, "repack is off, and a GPU needs its own copy");
+    if (!options.repack && options.context.state().gpu)
+        fail(Status::unsupported, "repack is off, and a GPU needs its own copy");
 }
 
 Shape checked_shape(const char* name, const Operand& operand) {

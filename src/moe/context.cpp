@@ -25,11 +25,13 @@ struct DeviceName {
 
 /// A name that is no device's is an error.
 DeviceName parse_device(std::string_view device) {
-    constexpr Named<DeviceKind> kKinds[] = {{"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}, {"metal", DeviceKind::metal}};
+    constexpr Named<DeviceKind> kKinds[] = {
+        {"cpu", DeviceKind::cpu}, {"cuda", DeviceKind::cuda}, {"metal", DeviceKind::metal}};
     constexpr std::string_view kNumbered = "cuda:";
     if (!same_name(device.substr(0, kNumbered.size()), kNumbered)) return {find_named(kKinds, device, "device").value};
     DeviceName name{DeviceKind::cuda};
-    const auto [end, error] = std::from_chars(device.data() + kNumbered.size(), device.data() + device.size(), name.index);
+    const auto [end, error] =
+        std::from_chars(device.data() + kNumbered.size(), device.data() + device.size(), name.index);
     require(error == std::errc() && end == device.data() + device.size() && name.index >= 0, "device ", quote(device),
             " must end in the number of a GPU");
     return name;
@@ -49,7 +51,8 @@ int resolve_threads(const ContextOptions& options) {
     const DeviceKind kind = parse_device(options.device).kind;
     if (kind == DeviceKind::metal) fail(Status::unsupported, "device ", quote(options.device), " is not in this build");
     require(!options.vram_budget || kind != DeviceKind::cpu, "vram_budget is set, and the device is the CPU");
-    require(options.vram_budget.value_or(0) >= 0 && options.stream_tokens >= 0, "vram_budget and stream_tokens must not be negative");
+    require(options.vram_budget.value_or(0) >= 0 && options.stream_tokens >= 0,
+            "vram_budget and stream_tokens must not be negative");
     require(options.vram_budget || options.stream_tokens == 0, "stream_tokens is set, and there is no vram_budget");
     if (options.partitions > 1) {
         fail(Status::unsupported, "partitions is ", options.partitions, ", and this build runs one");
@@ -113,7 +116,8 @@ std::vector<std::string> isas() {
 
 std::vector<std::string> devices() {
     std::vector<std::string> names = {"cpu"};
-    for (int index = 0, count = gpu::cuda_device_count(); index < count; ++index) names.push_back(concat("cuda:", index));
+    for (int index = 0, count = gpu::cuda_device_count(); index < count; ++index)
+        names.push_back(concat("cuda:", index));
     return names;
 }
 

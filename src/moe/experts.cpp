@@ -79,8 +79,12 @@ Experts::Experts(const std::optional<Operand>& gate, const Operand& up, const Op
     check_options(options);
 
     const auto state = std::make_shared<State>(State{options.context, up_shape});
-    gpu::ExpertsSource source{gate ? make_bank(*gate, options) : nullptr, make_bank(up, options),
-                              make_bank(down, options), config, options, {}};
+    gpu::ExpertsSource source{gate ? make_bank(*gate, options) : nullptr,
+                              make_bank(up, options),
+                              make_bank(down, options),
+                              config,
+                              options,
+                              {}};
     gpu::Device* gpu = options.context.state().gpu.get();
     // A single expert gets every token, so it has no need to compete for the budget.
     if (gpu == nullptr || (gpu->placement() != nullptr && up_shape.experts > 1)) {
@@ -131,8 +135,9 @@ std::string Experts::explain(int64_t tokens) const {
     const std::string on_gpu = state_->on_gpu ? state_->on_gpu->explain(tokens) : "";
     if (!layer) return on_gpu;
     const std::string start = on_gpu.empty() ? "" : "cpu ";
-    return concat(on_gpu, on_gpu.empty() ? "" : "\n", layer->gate ? start + "gate: " + layer->gate->explain(tokens) + "\n" : "",
-                  start, "up: ", layer->up.explain(tokens), "\n", start, "down: ", layer->down.explain(tokens));
+    return concat(on_gpu, on_gpu.empty() ? "" : "\n",
+                  layer->gate ? start + "gate: " + layer->gate->explain(tokens) + "\n" : "", start,
+                  "up: ", layer->up.explain(tokens), "\n", start, "down: ", layer->down.explain(tokens));
 }
 
 }  // namespace moeq

@@ -20,7 +20,8 @@ struct LinearState {
     LinearState(std::span<const Operand> operands, const Options& options) : context(options.context) {
         check_options(options);
         std::vector<std::shared_ptr<const Bank>> banks;
-        for (const Operand& operand : operands) shapes.push_back(banks.emplace_back(make_bank(operand, options))->shape);
+        for (const Operand& operand : operands)
+            shapes.push_back(banks.emplace_back(make_bank(operand, options))->shape);
         if (const auto& gpu = context.state().gpu) {
             on_gpu = gpu->make_linear(banks, options);
         } else {
@@ -40,7 +41,8 @@ struct LinearState {
         if (std::ranges::any_of(outputs, [&](const Matrix& y) { return staging.on_host("out", y); })) {
             for (const Matrix& y : outputs) staged.push_back(staging.output("out", y));
         }
-        on_gpu->run(staging.input("x", x, outputs), staging.input("ids", ids, outputs), staged.empty() ? outputs : staged, call);
+        on_gpu->run(staging.input("x", x, outputs), staging.input("ids", ids, outputs),
+                    staged.empty() ? outputs : staged, call);
         staging.finish();
     }
 

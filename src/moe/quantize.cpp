@@ -211,7 +211,8 @@ Weights quantize(ConstMatrix values, Format format, int64_t experts, const Quant
              "llama.cpp's llama-quantize, or choose q2_k, q3_k or iq4_xs");
     }
     check_floats("values", values, kAny, kAny);
-    require(Staging(options.context.state().gpu.get(), {}).on_host("values", values), "values must be in the host's memory");
+    require(Staging(options.context.state().gpu.get(), {}).on_host("values", values),
+            "values must be in the host's memory");
     require(experts >= 1 && values.rows % experts == 0, "values has ", values.rows, " rows for ", experts, " experts");
     const Weights wanted{
         .format = format, .shape = {experts, values.rows / experts, values.cols}, .block = options.block};

@@ -207,7 +207,8 @@ void Router::operator()(ConstMatrix logits, Matrix ids, Matrix weights, const Ca
     check_arrays(config(), logits, ids, weights);
     check_overlap("ids", ids, "logits", logits);
     check_apart("ids and weights", ids, weights);
-    if (state_->gpu != nullptr) return state_->run_on_gpu(staging, logits, staging.output("ids", ids), false, weights, call);
+    if (state_->gpu != nullptr)
+        return state_->run_on_gpu(staging, logits, staging.output("ids", ids), false, weights, call);
 
     for_each_token(state_->context.state().cpu, logits, [&](int64_t t, std::span<float> row, float* spare) {
         route_token(config(), row, ids.slice(t, 1), weights.slice(t, 1), spare);

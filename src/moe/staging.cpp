@@ -27,7 +27,8 @@ Matrix Staging::borrow_like(const ConstMatrix& matrix) {
 ConstMatrix Staging::input(const char* name, const ConstMatrix& matrix, std::span<const Matrix> written) {
     if (device_ == nullptr || is_empty(matrix)) return matrix;
     const bool from_host = on_host(name, matrix);
-    if (!from_host && std::ranges::none_of(written, [&](const Matrix& out) { return overlap(out, matrix); })) return matrix;
+    if (!from_host && std::ranges::none_of(written, [&](const Matrix& out) { return overlap(out, matrix); }))
+        return matrix;
     waits_ |= from_host;
     const Matrix copy = borrow_like(matrix);
     device_->copy(copy, matrix, stream_);

@@ -137,7 +137,8 @@ TEST_P(HardInputs, Int16Saturation) {
     for (const auto& [format, block] : largest) {
         const Weights weights = repeated(format, {1, kRows, 256}, block);
         for (const float x : {127.0F, -127.0F}) {
-            const auto want = static_cast<float>(validation::reference_product(weights, 0, std::vector<double>(256, x))[0]);
+            const auto want =
+                static_cast<float>(validation::reference_product(weights, 0, std::vector<double>(256, x))[0]);
             // Not all these weights are exact in bf16, which a GPU's tensor cores multiply in.
             const float in_bf16 = on_cpu() ? want : 256 * x * bf16_to_f32(f32_to_bf16(want / (256 * x)));
             expect_product(weights, Floats(256, x), testing::AnyOf(near(want), near(in_bf16)));

@@ -29,7 +29,7 @@ std::pair<Ids, Floats> Routing::route(const RouterConfig& config, const Floats& 
         Ids ids(tokens * config.top_k, -7);
         Floats weights = nans(std::ssize(ids));
         Router(config, {context(3)})(rows_of(all, std::ssize(logits)), rows_of(ids, config.top_k),
-                                                  rows_of(weights, config.top_k));
+                                     rows_of(weights, config.top_k));
         if (tokens == 1) alone = {ids, weights};
         for (size_t i = 0; i < ids.size(); ++i) {
             EXPECT_EQ(ids[i], alone.first[i % config.top_k]);

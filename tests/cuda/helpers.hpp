@@ -12,7 +12,9 @@ template <class T>
 class OnGpu {
   public:
     OnGpu(const std::vector<T>& values, int64_t cols)
-        : memory_(cuda::runtime::allocate(values.size() * sizeof(T), "a test")), count_(std::ssize(values)), cols_(cols) {
+        : memory_(cuda::runtime::allocate(values.size() * sizeof(T), "a test")),
+          count_(std::ssize(values)),
+          cols_(cols) {
         set(values);
     }
 
@@ -56,7 +58,8 @@ struct ProblemOnGpu {
 };
 
 /// For what does not depend on the kind of GPU.
-#define MOEQ_ON_ONE_GPU(Suite) \
-    INSTANTIATE_TEST_SUITE_P(Path, Suite, testing::Values(gpu_kinds().back()), [](const auto& path) { return path.param; })
+#define MOEQ_ON_ONE_GPU(Suite)                                                 \
+    INSTANTIATE_TEST_SUITE_P(Path, Suite, testing::Values(gpu_kinds().back()), \
+                             [](const auto& path) { return path.param; })
 
 }  // namespace moeq::test

@@ -18,13 +18,15 @@ class Hybrid : public OnEveryPath {
         for (const Weights& w : {problem.layer.gate.value_or(Weights{}), problem.layer.up, problem.layer.down}) {
             bytes += w.pack(context()).bytes() / w.shape.experts;
         }
-        return Context({.threads = 2, .device = "cuda", .vram_budget = experts * bytes, .stream_tokens = stream_tokens});
+        return Context(
+            {.threads = 2, .device = "cuda", .vram_budget = experts * bytes, .stream_tokens = stream_tokens});
     }
     static double error_of(const Experts& experts, const Problem& problem) {
         const std::shared_ptr<void> stream = cuda::runtime::make_stream();
         const ProblemOnGpu on_gpu(problem);
         on_gpu.run(experts, stream.get());
-        experts(on_gpu.x.matrix(), on_gpu.ids.matrix(), on_gpu.weights.matrix(), on_gpu.x.matrix(), {.stream = stream.get()});
+        experts(on_gpu.x.matrix(), on_gpu.ids.matrix(), on_gpu.weights.matrix(), on_gpu.x.matrix(),
+                {.stream = stream.get()});
         EXPECT_EQ(on_gpu.x.get(stream.get()), on_gpu.y.get(stream.get()));
         return relative_l2(on_gpu.y.get(stream.get()), problem.reference());
     }
@@ -37,9 +39,11 @@ TEST_P(Hybrid, AnyDivisionOfTheWorkGivesTheReference) {
         Problem problem("q4_0", "nvfp4_hf", "int4", {12, 32, 64}, tokens, 3, rng_);
         problem.layer.experts.down_bias = biases;
         problem.ids[1] = -1;
-        for (const auto& [room, stream_tokens] : {std::pair<int64_t, int64_t>{0, kNever}, {0, 1}, {5, kNever}, {3, 3}, {12, 1}, {4, 0}}) {
+        for (const auto& [room, stream_tokens] :
+             {std::pair<int64_t, int64_t>{0, kNever}, {0, 1}, {5, kNever}, {3, 3}, {12, 1}, {4, 0}}) {
             const Context shared = with_room(problem, room, stream_tokens);
-            EXPECT_LT(error_of(problem.build({shared, Precision::f32}), problem), 1e-5) << room << ", " << stream_tokens;
+            EXPECT_LT(error_of(problem.build({shared, Precision::f32}), problem), 1e-5)
+                << room << ", " << stream_tokens;
         }
     }
 }
@@ -82,7 +86,8 @@ TEST_P(Hybrid, ExpertsMoveWhileOtherThreadsCall) {
     for (std::jthread& caller : callers) {
         caller = std::jthread([&] {
             for (int call = 0; call < (is_emulated() ? 4 : 100); ++call) {
-                EXPECT_LT(relative_l2(run(experts, problem.x, problem.ids, problem.weights), problem.reference()), 1e-5);
+                EXPECT_LT(relative_l2(run(experts, problem.x, problem.ids, problem.weights), problem.reference()),
+                          1e-5);
             }
         });
     }
@@ -94,7 +99,8 @@ TEST_P(Hybrid, ExpertsMoveWhileOtherThreadsCall) {
 
 TEST_P(Hybrid, AWholeBlockKeepsItsRouterAndSharedExpertOnTheGpu) {
     Problem problem("q8_0", {6, 32, 64}, 5, 2, rng_);
-    problem.layer.shared = {std::nullopt, random_weights("q4_0", {1, 32, 64}, rng_), random_weights("q4_0", {1, 64, 32}, rng_)};
+    problem.layer.shared = {std::nullopt, random_weights("q4_0", {1, 32, 64}, rng_),
+                            random_weights("q4_0", {1, 64, 32}, rng_)};
     const Context shared = with_room(problem, 2, 3);
     const Layer layer(problem.layer, {shared, Precision::f32});
     Floats y = nans(std::ssize(problem.x));

@@ -24,8 +24,11 @@ MOEQ_ON_EVERY_PATH(Layers);
 
 TEST_P(Layers, AreAccurateInEveryPrecision) {
     using enum Precision;
-    for (const auto& [format, precision] : {std::pair<Format, Precision>{"q4_k", bf16}, {"q8_0", f16}, {"fp8_block", fp8},
-                                            {"mxfp4", mxfp4}, {"nvfp4_hf", nvfp4}}) {
+    for (const auto& [format, precision] : {std::pair<Format, Precision>{"q4_k", bf16},
+                                            {"q8_0", f16},
+                                            {"fp8_block", fp8},
+                                            {"mxfp4", mxfp4},
+                                            {"nvfp4_hf", nvfp4}}) {
         SCOPED_TRACE(format.name());
         expect_accurate(Problem(format, {3, 256, 256}, 9, 2, rng_), {context(), precision});
     }
@@ -39,7 +42,8 @@ TEST_P(Layers, AreAccurateAtFullSize) {
         for (const int64_t tokens : {1, 24, 200, 900}) {
             SCOPED_TRACE(testing::Message() << format.name() << ", " << tokens << " tokens");
             const Problem problem(format, {12, 768, 1024}, tokens, 3, rng_);
-            expect_accurate(problem, {context(), format == Format("fp8_block") ? Precision::fp8 : Precision::automatic});
+            expect_accurate(problem,
+                            {context(), format == Format("fp8_block") ? Precision::fp8 : Precision::automatic});
         }
     }
 }
@@ -71,7 +75,8 @@ TEST_P(Calls, AreAccurateInEveryFormatAndMix) {
 
 TEST_P(Calls, ApplyEveryActivationWithBiasesAndWithoutAGate) {
     std::vector<Activation> activations = {{.gate_limit = 0.5F, .up_limit = 1}, {.output_limit = 0.5F}};
-    for (const char* name : {"silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglu_oai"}) activations.push_back(Activation::named(name));
+    for (const char* name : {"silu", "gelu", "gelu_tanh", "relu", "relu2", "swiglu_oai"})
+        activations.push_back(Activation::named(name));
     const Floats biases = gaussian(int64_t{3} * (45 + 45 + 64), rng_);
     const std::span all(biases);
     for (const Activation& activation : activations) {
@@ -102,7 +107,8 @@ TEST_P(Calls, TakeNoTokensAndNoSlots) {
     const Experts experts = Problem("q8_0", {2, 32, 32}, 1, 1, rng_).build({context()});
     const Floats x(32, 1);
     Floats y = nans(32);
-    experts({nullptr, DType::f32, 0, 32}, {nullptr, DType::i32, 0, 2}, {nullptr, DType::f32, 0, 2}, {nullptr, DType::f32, 0, 32});
+    experts({nullptr, DType::f32, 0, 32}, {nullptr, DType::i32, 0, 2}, {nullptr, DType::f32, 0, 2},
+            {nullptr, DType::f32, 0, 32});
     experts(rows_of(x, 32), {nullptr, DType::i32, 1, 0}, {nullptr, DType::f32, 1, 0}, rows_of(y, 32));
     EXPECT_THAT(y, testing::Each(0));
 }
@@ -130,8 +136,11 @@ Problem whole_block(int64_t tokens, Rng& rng) {
     static const Floats logit_bias = gaussian(6, rng);
     Problem problem("q8_0", {6, 32, 96}, tokens, 2, rng);
     problem.layer.router_bias = logit_bias;
-    problem.layer.shared = {random_weights("q4_0", {1, 64, 96}, rng), random_weights("q4_0", {1, 64, 96}, rng),
-                            random_weights("f16", {1, 96, 64}, rng), {}, random_weights("f32", {1, 1, 96}, rng)};
+    problem.layer.shared = {random_weights("q4_0", {1, 64, 96}, rng),
+                            random_weights("q4_0", {1, 64, 96}, rng),
+                            random_weights("f16", {1, 96, 64}, rng),
+                            {},
+                            random_weights("f32", {1, 1, 96}, rng)};
     return problem;
 }
 
@@ -142,7 +151,8 @@ TEST_P(Calls, AWholeBlockRoutesAsFloat64Does) {
         if (by_token_id) problem.layer.token_experts = rows_of(table, 2);
         const Ids token_ids = validation::random_token_ids(11, 3, rng_);
         const Layer layer(problem.layer, {context(), Precision::f32});
-        layer.route(rows_of(problem.x, 96), rows_of(token_ids, 1), rows_of(problem.ids, 2), rows_of(problem.weights, 2));
+        layer.route(rows_of(problem.x, 96), rows_of(token_ids, 1), rows_of(problem.ids, 2),
+                    rows_of(problem.weights, 2));
         Floats y = nans(std::ssize(problem.x));
         StageTimes times;
         layer(rows_of(problem.x, 96), rows_of(token_ids, 1), rows_of(y, 96), {.times = &times});
@@ -196,7 +206,8 @@ TEST_P(Calls, NameWhatIsWrong) {
     EXPECT_INVALID(Linear(weights.pack(context())), "packed for cuda:0");
     EXPECT_INVALID(Context({.device = "cuda:999"}), "cuda:999");
     EXPECT_INVALID(context().rebalance(), "vram_budget");
-    EXPECT_ERROR(cuda::runtime::allocate(size_t{1} << 44, "weights"), Status::out_of_memory, "of GPU memory for weights");
+    EXPECT_ERROR(cuda::runtime::allocate(size_t{1} << 44, "weights"), Status::out_of_memory,
+                 "of GPU memory for weights");
     EXPECT_EQ(run(Linear(weights, {context()}), Floats(32)), Floats(32));
 }
 

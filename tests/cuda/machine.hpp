@@ -1,7 +1,7 @@
 #pragma once
 
-// What the CUDA tests need to know about what they run on. hardware.cpp answers for a GPU, and emulation/runtime.cpp for
-// the emulation.
+// What the CUDA tests need to know about what they run on. hardware.cpp answers for a GPU, and emulation/runtime.cpp
+// for the emulation.
 
 #include <functional>
 #include <string>

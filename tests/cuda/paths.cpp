@@ -9,7 +9,8 @@ std::vector<std::string> paths() { return gpu_kinds(); }
 Context OnEveryPath::context(int threads) {
     static std::map<std::pair<std::string, int>, Context> contexts;  // a GPU takes a while to open
     select_gpu(GetParam());
-    return contexts.try_emplace({GetParam(), threads}, ContextOptions{.threads = threads, .device = "cuda"}).first->second;
+    return contexts.try_emplace({GetParam(), threads}, ContextOptions{.threads = threads, .device = "cuda"})
+        .first->second;
 }
 
 std::vector<Options> OnEveryPath::every_setting(int threads) {

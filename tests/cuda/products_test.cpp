@@ -56,8 +56,10 @@ TEST_P(Products, TakeAnyNumberOfTokensRowsAndSplits) {
     for (const Shape shape : {Shape{1, 1, 256}, {1, 48, 2304}, {1, 530, 256}}) {
         const Weights weights = random_weights("q4_k", shape, rng_);
         for (const int64_t tokens : {1, 16, 17, 64, 129}) {
-            ASSERT_LT(error_rounded_alike(weights, {context(), Precision::automatic, Kernel::gemm}, gaussian(tokens * shape.cols, rng_)),
-                      kRoundedAlike) << shape.rows << " rows, " << tokens << " tokens";
+            ASSERT_LT(error_rounded_alike(weights, {context(), Precision::automatic, Kernel::gemm},
+                                          gaussian(tokens * shape.cols, rng_)),
+                      kRoundedAlike)
+                << shape.rows << " rows, " << tokens << " tokens";
         }
     }
 }
@@ -74,15 +76,23 @@ TEST_P(Products, RoundActivationsToEveryPrecision) {
 
 TEST_P(Products, UseNarrowTensorCoresWhereTheGpuHasThem) {
     using enum Precision;
-    for (const auto& [format, precision] : {std::pair<Format, Precision>{"f8_e4m3", fp8}, {"fp8_block", fp8}, {"fp8_channel", fp8},
-                                            {"mxfp4", mxfp4}, {"mxfp4_hf", mxfp4}, {"nvfp4", nvfp4}, {"nvfp4_hf", nvfp4}}) {
+    for (const auto& [format, precision] : {std::pair<Format, Precision>{"f8_e4m3", fp8},
+                                            {"fp8_block", fp8},
+                                            {"fp8_channel", fp8},
+                                            {"mxfp4", mxfp4},
+                                            {"mxfp4_hf", mxfp4},
+                                            {"nvfp4", nvfp4},
+                                            {"nvfp4_hf", nvfp4}}) {
         const Weights weights = random_weights(format, {1, 40, 320}, rng_);
         const std::string kernel = Linear(weights, {context(), precision}).explain(9);
         const int architecture = std::stoi(kernel.substr(3));
-        EXPECT_EQ(kernel.find("held in") == std::string::npos, precision == fp8 ? architecture >= 89 : architecture / 10 == 12) << kernel;
+        EXPECT_EQ(kernel.find("held in") == std::string::npos,
+                  precision == fp8 ? architecture >= 89 : architecture / 10 == 12)
+            << kernel;
         for (const int64_t tokens : {9, 30, 90, 128}) {
             if (tokens > 9 && format != Format("fp8_block") && format != Format("nvfp4")) continue;
-            EXPECT_LT(error_rounded_alike(weights, {context(), precision}, gaussian(tokens * 320, rng_)), kRoundedAlike) << kernel;
+            EXPECT_LT(error_rounded_alike(weights, {context(), precision}, gaussian(tokens * 320, rng_)), kRoundedAlike)
+                << kernel;
         }
     }
 }
@@ -123,7 +133,9 @@ TEST_P(Decoding, GivesTheSameValuesAndBytesBackInEveryFormat) {
 TEST_P(Decoding, AddsAtMostSixPercent) {
     for (const Format format : formats()) {
         const Weights weights = random_weights(format, {1, 128, 768}, rng_);
-        EXPECT_LE(weights.pack(context()).bytes(), 1.06 * static_cast<double>(weights.data.size() + weights.scales.data.size())) << format.name();
+        EXPECT_LE(weights.pack(context()).bytes(),
+                  1.06 * static_cast<double>(weights.data.size() + weights.scales.data.size()))
+            << format.name();
     }
 }
 
@@ -131,8 +143,11 @@ TEST_P(Decoding, AppliesSideScalesOfAnyTypeAndBlock) {
     using enum ScaleType;
     for (const Format format : {"fp8_block", "int4"}) {
         Weights weights = random_weights(format, {1, 75, 424}, rng_);
-        for (const auto& [block, type] : {std::pair<BlockShape, ScaleType>{{32, 32}, e8m0}, {{128, 64}, f16}, {{64, 256}, bf16},
-                                          {{1, 96}, e4m3}, {{5, 424}, f32}}) {
+        for (const auto& [block, type] : {std::pair<BlockShape, ScaleType>{{32, 32}, e8m0},
+                                          {{128, 64}, f16},
+                                          {{64, 256}, bf16},
+                                          {{1, 96}, e4m3},
+                                          {{5, 424}, f32}}) {
             SCOPED_TRACE(testing::Message() << format.name() << " " << block.rows << " x " << block.cols);
             weights.block = block;
             const Floats values = gaussian(scale_shape(weights).rows * scale_shape(weights).cols, rng_);
@@ -146,7 +161,8 @@ TEST_P(Decoding, AppliesSideScalesOfAnyTypeAndBlock) {
 
 TEST_P(Decoding, AppliesZeroPointsAndGroupIndices) {
     Weights weights = random_weights("int4", {1, 45, 328}, rng_);
-    for (const auto& [group, has_zeros, has_index] : {std::tuple{8, false, false}, {32, true, false}, {128, true, true}}) {
+    for (const auto& [group, has_zeros, has_index] :
+         {std::tuple{8, false, false}, {32, true, false}, {128, true, true}}) {
         const int64_t groups = ceil_div(int64_t{328}, group);
         const Floats scales = gaussian(45 * groups, rng_);
         std::vector<uint8_t> zeros(has_zeros ? scales.size() : 0);
@@ -211,10 +227,12 @@ TEST_P(Decoding, IndexedProductsEqualDenseOnes) {
             Floats got = nans(kTokens * kSlots * kRows);
             Linear(bank, options)(rows_of(x, kCols), rows_of(ids, kSlots), rows_of(got, kRows));
             std::vector<Floats> dense(4);
-            for (int64_t e = 0; e < 4; ++e) dense[e] = run(Linear(Weights{bank.format, {1, kRows, kCols}, bank.expert(e)}, options), x);
+            for (int64_t e = 0; e < 4; ++e)
+                dense[e] = run(Linear(Weights{bank.format, {1, kRows, kCols}, bank.expert(e)}, options), x);
             for (int64_t i = 0; i < std::ssize(got); ++i) {
                 const int64_t slot = i / kRows;
-                ASSERT_EQ(got[i], ids[slot] < 0 ? 0 : dense[ids[slot]][slot / slots_per_row * kRows + i % kRows]) << slot;
+                ASSERT_EQ(got[i], ids[slot] < 0 ? 0 : dense[ids[slot]][slot / slots_per_row * kRows + i % kRows])
+                    << slot;
             }
         }
     }

@@ -60,7 +60,8 @@ TEST_P(Stages, OffsetsPast32Bits) {
     const Weights weights = random_weights("fp8_block", {3, 16, 128}, rng_);
     const PackedWeights packed = weights.pack(context());
     const auto& bank = static_cast<const cuda::Resident&>(*packed.bank()->resident);
-    auto* sparse = static_cast<uint8_t*>(mmap(nullptr, 3 * kApart, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+    auto* sparse = static_cast<uint8_t*>(
+        mmap(nullptr, 3 * kApart, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
     ASSERT_NE(sparse, MAP_FAILED);
     for (int e = 0; e < 3; ++e) std::memcpy(sparse + e * kApart, bank.view(e).data, bank.layout().place_bytes());
 

@@ -89,7 +89,9 @@ def test_linear_and_dequantize_share_packed_weights(banks):
     np.testing.assert_array_equal(values.cpu().numpy(), banks[0].dequantize())
     np.testing.assert_array_equal(packed.unpack(3), banks[0].data[3])
     y = moeq.Linear(packed, context=context, device="cuda", precision="f32")(x, ids)
-    torch.testing.assert_close(y.double(), (values.double()[ids] @ x.double()[:, None, :, None])[..., 0], rtol=0, atol=1e-5)
+    torch.testing.assert_close(
+        y.double(), (values.double()[ids] @ x.double()[:, None, :, None])[..., 0], rtol=0, atol=1e-5
+    )
 
 
 def test_cupy_gets_cupy(experts):
@@ -104,7 +106,9 @@ def test_routing_counts_carry_a_placement_to_another_run(banks):
     ids = ids % 3 + 5
     placements, saved = [], None
     for _ in range(2):
-        context = moeq.Context(device="cuda", vram_budget=sum(bank.pack(moeq.Context(device="cuda")).nbytes for bank in banks) * 3 // 8)
+        context = moeq.Context(
+            device="cuda", vram_budget=sum(bank.pack(moeq.Context(device="cuda")).nbytes for bank in banks) * 3 // 8
+        )
         layer = moeq.Experts(*banks, context=context)
         if saved is None:
             assert error(layer(x, ids, weights), banks, x, ids, weights) < 2e-2

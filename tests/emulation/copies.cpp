@@ -20,7 +20,8 @@ std::vector<Copy> under_way;
 }  // namespace
 
 void start_copy(uint8_t* to, const uint8_t* from, int bytes, Barrier* barrier) {
-    if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes) % 16 != 0) fault("a misaligned copy");
+    if ((reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from) | bytes) % 16 != 0)
+        fault("a misaligned copy");
     std::memset(to, 0xFF, bytes);
     under_way.push_back({to, from, bytes, barrier});
 }

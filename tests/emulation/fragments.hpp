@@ -13,7 +13,8 @@ struct Element {
 /// Also for wgmma, whose four warps have 16 rows each.
 constexpr Element a_element(int thread, int index, int per_word) {
     const int word = index / per_word;
-    return {thread / 32 * 16 + thread % 32 / 4 + word % 2 * 8, (word / 2 * 4 + thread % 4) * per_word + index % per_word};
+    return {thread / 32 * 16 + thread % 32 / 4 + word % 2 * 8,
+            (word / 2 * 4 + thread % 4) * per_word + index % per_word};
 }
 
 constexpr Element b_element(int lane, int index, int per_word) {

@@ -44,7 +44,8 @@ template <class Scale, int ScaleCols>
 void compare_fp4(const char* what) {
     using Instruction = SM120::BLOCKSCALED::SM120_16x8x64_TN_VS<float_e2m1_t, float_e2m1_t, float, Scale, ScaleCols>;
     compare_instruction<Instruction>(what, 8);
-    for (int row = 0; row < 16; ++row) expect(typename MMA_Traits<Instruction>::SFALayout{}(a_scale_lane(row), 0) == row, what);
+    for (int row = 0; row < 16; ++row)
+        expect(typename MMA_Traits<Instruction>::SFALayout{}(a_scale_lane(row), 0) == row, what);
     for (int n = 0; n < 8; ++n) expect(typename MMA_Traits<Instruction>::SFBLayout{}(b_scale_lane(n), 0) == n, what);
 }
 
@@ -59,7 +60,8 @@ int main() {
     compare_fp4<float_ue8m0_t, 32>("mma mxfp4");
     compare_fp4<float_ue4m3_t, 16>("mma nvfp4");
     const auto swizzle = GMMA::Layout_K_SW128_Atom<uint8_t>{}.layout_a();
-    for (unsigned address = 0; address < 4096; ++address) expect(swizzle(address) == swizzle_128(address), "the swizzle");
+    for (unsigned address = 0; address < 4096; ++address)
+        expect(swizzle(address) == swizzle_128(address), "the swizzle");
     std::printf("%d checked, %d wrong\n", checked, wrong);
     return wrong == 0 ? 0 : 1;
 }

@@ -75,7 +75,8 @@ void load_words(uint32_t (&words)[Count], const uint8_t* from) {
 }
 inline const uint8_t* landed(const uint8_t* address) { return address; }
 
-[[gnu::noinline, gnu::no_sanitize_address]] inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+[[gnu::noinline, gnu::no_sanitize_address]] inline uint32_t permute_bytes(uint32_t low, uint32_t high,
+                                                                          uint32_t selector) {
     uint32_t result = 0;
     for (int i = 0; i < 4; ++i, selector >>= 4) {
         const auto byte = static_cast<int8_t>((uint64_t{high} << 32 | low) >> (selector % 8 * 8));
@@ -84,7 +85,8 @@ inline const uint8_t* landed(const uint8_t* address) { return address; }
     return result;
 }
 inline int dot4(uint32_t unsigned_bytes, uint32_t signed_bytes, int sum) {
-    for (int at = 0; at < 32; at += 8) sum += static_cast<uint8_t>(unsigned_bytes >> at) * static_cast<int8_t>(signed_bytes >> at);
+    for (int at = 0; at < 32; at += 8)
+        sum += static_cast<uint8_t>(unsigned_bytes >> at) * static_cast<int8_t>(signed_bytes >> at);
     return sum;
 }
 
@@ -140,7 +142,8 @@ inline void begin_wgmma() {}
 
 template <Operands Type, int Columns>
 void wgmma(float* sums, const uint32_t (&a)[4], uint64_t b, bool add) {
-    emulation::Multiply mine{.bits = static_cast<int>(Type), .sums = sums, .a = a, .descriptor = b, .columns = Columns, .add = add};
+    emulation::Multiply mine{
+        .bits = static_cast<int>(Type), .sums = sums, .a = a, .descriptor = b, .columns = Columns, .add = add};
     emulation::meet(128, &mine, emulation::multiply_in_group);
 }
 

@@ -130,12 +130,16 @@ Memory allocate_on(Stream stream, size_t bytes) {
 
 int device_of(const void* pointer) { return find(pointer) != nullptr && !find(pointer)->pinned ? 0 : -1; }
 
-void copy(void* to, const void* from, size_t bytes, Stream stream) { copy_rows(to, bytes, from, bytes, bytes, 1, stream); }
+void copy(void* to, const void* from, size_t bytes, Stream stream) {
+    copy_rows(to, bytes, from, bytes, bytes, 1, stream);
+}
 
-void copy_rows(void* to, size_t to_stride, const void* from, size_t from_stride, size_t bytes, size_t rows, Stream stream) {
+void copy_rows(void* to, size_t to_stride, const void* from, size_t from_stride, size_t bytes, size_t rows,
+               Stream stream) {
     enqueue(stream, [=] {
         for (size_t row = 0; row < rows; ++row) {
-            std::memcpy(static_cast<uint8_t*>(to) + row * to_stride, static_cast<const uint8_t*>(from) + row * from_stride, bytes);
+            std::memcpy(static_cast<uint8_t*>(to) + row * to_stride,
+                        static_cast<const uint8_t*>(from) + row * from_stride, bytes);
         }
     });
     // CUDA is done with pageable memory when the call returns.
@@ -179,7 +183,8 @@ double seconds_between(const Event& earlier, const Event& later) {
 
 void launch(const Launch& launch, const Bound& bound) {
     const std::lock_guard lock(mutex);
-    require(launch.shared_bytes <= std::max(kUsualSharedBytes, allowed_shared_bytes[bound.kernel]), "too much shared memory");
+    require(launch.shared_bytes <= std::max(kUsualSharedBytes, allowed_shared_bytes[bound.kernel]),
+            "too much shared memory");
     const auto* first = static_cast<const uint8_t*>(bound.job);
     enqueue(launch.stream, [launch, bound, job = std::vector(first, first + bound.job_bytes)] {
         emulation::run_grid(static_cast<int>(launch.blocks), launch.threads, launch.shared_bytes,

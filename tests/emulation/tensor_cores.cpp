@@ -41,7 +41,8 @@ void multiply(void* const* all, int threads, const Operand& b) {
                 for (int j = 0; j < 8; ++j) parts[j] += a[row][k + j] * b[column][k + j];
             }
             float& sum = of(all, thread).sums[i];
-            sum = (first.add ? sum : 0) + ((parts[0] + parts[1]) + (parts[2] + parts[3])) + ((parts[4] + parts[5]) + (parts[6] + parts[7]));
+            sum = (first.add ? sum : 0) + ((parts[0] + parts[1]) + (parts[2] + parts[3])) +
+                  ((parts[4] + parts[5]) + (parts[6] + parts[7]));
         }
     }
 }
@@ -73,7 +74,8 @@ void multiply_in_warp(void* const* multiplies) {
         for (int i = 0; i < 2 * per_word; ++i) {
             const auto [column, k] = b_element(lane, i, per_word);
             b[column][k] = element(of(multiplies, lane).b, i, first.bits);
-            if (first.scale_cols != 0) b[column][k] *= scale(of(multiplies, b_scale_lane(column)).b_scales, k, first.scale_cols);
+            if (first.scale_cols != 0)
+                b[column][k] *= scale(of(multiplies, b_scale_lane(column)).b_scales, k, first.scale_cols);
         }
     }
     multiply(multiplies, 32, b);
@@ -83,7 +85,8 @@ void multiply_in_group(void* const* multiplies) {
     const Multiply& first = of(multiplies, 0);
     for (int thread = 0; thread < 128; ++thread) {
         const Multiply& other = of(multiplies, thread);
-        if (other.descriptor != first.descriptor || other.columns != first.columns) fault("warps disagree about a wgmma");
+        if (other.descriptor != first.descriptor || other.columns != first.columns)
+            fault("warps disagree about a wgmma");
     }
     if (first.descriptor >> 62 != 1) fault("only the 128-byte swizzle is emulated");
     const auto field = [&](int bit) { return static_cast<unsigned>(first.descriptor >> bit & 0x3FFF) * 16; };
@@ -91,7 +94,8 @@ void multiply_in_group(void* const* multiplies) {
     Operand b;
     for (int column = 0; column < first.columns; ++column) {
         for (int word = 0; word < 8; ++word) {
-            const uint32_t codes = shared_word(swizzle_128(field(0) + column / 8 * field(32) + column % 8 * 128 + 4 * word));
+            const uint32_t codes =
+                shared_word(swizzle_128(field(0) + column / 8 * field(32) + column % 8 * 128 + 4 * word));
             for (int i = 0; i < per_word; ++i) b[column][word * per_word + i] = element(&codes, i, first.bits);
         }
     }

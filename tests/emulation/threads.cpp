@@ -79,7 +79,8 @@ void run_block() {
     const int warps = block.threads / kWarp;
     for (int unfinished = block.threads; unfinished > 0;) {
         bool ran = false;
-        for (int turn = 0; turn < warps; ++turn) ran |= run_warp(block.index % 2 == 0 ? turn : warps - 1 - turn, unfinished);
+        for (int turn = 0; turn < warps; ++turn)
+            ran |= run_warp(block.index % 2 == 0 ? turn : warps - 1 - turn, unfinished);
         if (!ran) fault("threads wait for others that will never come");
     }
     if (!block.waited_for_earlier_kernels) fault("a block did not wait for the kernel before it");

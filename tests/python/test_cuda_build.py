@@ -62,7 +62,19 @@ def test_kernels_use_the_instructions_meant_and_spill_nothing(build_dir):
 def test_the_emulations_fragments_are_those_of_cute(build_dir, source_dir, tmp_path):
     cute = installed("nvidia-cutlass", "source/include/cute/tensor.hpp").parents[1]
     program, source = tmp_path / "check", source_dir / "tests/emulation/fragments_check.cpp"
-    subprocess.run([cached(build_dir, "CMAKE_CUDA_COMPILER"), "-std=c++20", "-w", f"-I{cute}", "-cudart=none", source, "-o", program], check=True)
+    subprocess.run(
+        [
+            cached(build_dir, "CMAKE_CUDA_COMPILER"),
+            "-std=c++20",
+            "-w",
+            f"-I{cute}",
+            "-cudart=none",
+            source,
+            "-o",
+            program,
+        ],
+        check=True,
+    )
     assert re.fullmatch(r"\d{5} checked, 0 wrong\n", subprocess.run([program], capture_output=True, text=True).stdout)
 
 

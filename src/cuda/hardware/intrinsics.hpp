@@ -53,7 +53,10 @@ MOEQ_DEVICE int count_bits(uint32_t word) { return __popc(word); }
 /// Counts to `count` in shared memory and starts again. Accesses before any arrival precede those after the last.
 MOEQ_DEVICE bool arrives_last(uint32_t* counter, uint32_t count) {
     uint32_t before;
-    asm volatile("atom.acq_rel.cta.shared.inc.u32 %0, [%1], %2;" : "=r"(before) : "r"(shared_address(counter)), "r"(count - 1) : "memory");
+    asm volatile("atom.acq_rel.cta.shared.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "r"(shared_address(counter)), "r"(count - 1)
+                 : "memory");
     return before == count - 1;
 }
 
@@ -164,10 +167,10 @@ MOEQ_DEVICE void init_barrier(Barrier* barrier) {
 MOEQ_DEVICE void copy_to_shared(uint8_t* to, const uint8_t* from, int bytes, Barrier* barrier) {
 #if MOEQ_ARCH >= 900
     if (!is_elected()) return;
-    asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(
-                     shared_address(to)),
-                 "l"(from), "r"(bytes), "r"(shared_address(barrier))
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(shared_address(to)),
+        "l"(from), "r"(bytes), "r"(shared_address(barrier))
+        : "memory");
 #else
     MOEQ_ROLLED
     for (int at = threadIdx.x % 32 * 16; at < bytes; at += 32 * 16) {
@@ -195,7 +198,8 @@ MOEQ_DEVICE void wait_for_copies(Barrier* barrier, int parity) {
 #else
 #define MOEQ_WAIT "test_wait"
 #endif
-    asm volatile("{ .reg .pred done;\n AGAIN: mbarrier." MOEQ_WAIT ".parity.shared.b64 done, [%0], %1;\n"
+    asm volatile("{ .reg .pred done;\n AGAIN: mbarrier." MOEQ_WAIT
+                 ".parity.shared.b64 done, [%0], %1;\n"
                  "@!done bra AGAIN; }" ::"r"(shared_address(barrier)),
                  "r"(parity)
                  : "memory");
@@ -227,13 +231,13 @@ template <Operands Type>
 MOEQ_DEVICE void mma(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
     if constexpr (Type == Operands::bf16) {
         asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32" MOEQ_MMA_OPERANDS ";"
-            : MOEQ_SUMS4(0)
-            : MOEQ_A, "r"(b[0]), "r"(b[1]));
+                     : MOEQ_SUMS4(0)
+                     : MOEQ_A, "r"(b[0]), "r"(b[1]));
     } else {
 #if MOEQ_ARCH >= 890
         asm volatile("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32" MOEQ_MMA_OPERANDS ";"
-            : MOEQ_SUMS4(0)
-            : MOEQ_A, "r"(b[0]), "r"(b[1]));
+                     : MOEQ_SUMS4(0)
+                     : MOEQ_A, "r"(b[0]), "r"(b[1]));
 #else
         __trap();
 #endif
@@ -245,11 +249,12 @@ MOEQ_DEVICE void mma(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
 template <int GroupCols>
 MOEQ_DEVICE void mma_fp4(float* sums, const uint32_t (&a)[4], const uint32_t* b, uint32_t a_scales, uint32_t b_scales) {
 #if __CUDA_ARCH_FAMILY_SPECIFIC__ / 100 == 12
-#define MOEQ_MMA_FP4(count, type)                                                                          \
-    asm volatile("mma.sync.aligned.kind::mxf4nvf4.block_scale.scale_vec::" count ".m16n8k64.row.col.f32.e2m1.e2m1." \
-        "f32." type MOEQ_MMA_OPERANDS ", {%10}, {0, 0}, {%11}, {0, 0};"                                    \
-        : MOEQ_SUMS4(0)                                                                                    \
-        : MOEQ_A, "r"(b[0]), "r"(b[1]), "r"(a_scales), "r"(b_scales))
+#define MOEQ_MMA_FP4(count, type)                                                \
+    asm volatile("mma.sync.aligned.kind::mxf4nvf4.block_scale.scale_vec::" count \
+                 ".m16n8k64.row.col.f32.e2m1.e2m1."                              \
+                 "f32." type MOEQ_MMA_OPERANDS ", {%10}, {0, 0}, {%11}, {0, 0};" \
+                 : MOEQ_SUMS4(0)                                                 \
+                 : MOEQ_A, "r"(b[0]), "r"(b[1]), "r"(a_scales), "r"(b_scales))
     if constexpr (GroupCols == 32) MOEQ_MMA_FP4("2X", "ue8m0");
     if constexpr (GroupCols == 16) MOEQ_MMA_FP4("4X", "ue4m3");
 #undef MOEQ_MMA_FP4
@@ -268,21 +273,21 @@ MOEQ_DEVICE bool has_wgmma() { return false; }
 #define MOEQ_ON_HOPPER(...)
 #endif
 
-MOEQ_DEVICE void begin_wgmma() { MOEQ_ON_HOPPER("wgmma.fence.sync.aligned;" ::: "memory"); }
+MOEQ_DEVICE void begin_wgmma() { MOEQ_ON_HOPPER("wgmma.fence.sync.aligned;" :: : "memory"); }
 
 /// sums[4 j] on gets columns 8 j to 8 j + 7. b is in shared memory as its descriptor says; without `add`, sums are set.
 template <Operands Type, int Columns>
 MOEQ_DEVICE void wgmma(float* sums, const uint32_t (&a)[4], uint64_t b, bool add) {
-#define MOEQ_WGMMA_OF(shape_and_types, tail, sum_names, a_and_b, add_name, ...)                                     \
-    MOEQ_ON_HOPPER("{ .reg .pred add; setp.ne.b32 add, " add_name ", 0;\n wgmma.mma_async.sync.aligned.m64"         \
-                   shape_and_types " {" sum_names "}, " a_and_b ", add, 1, 1" tail "; }"                            \
-                   : __VA_ARGS__                                                                                    \
-                   : MOEQ_A, "l"(b), "r"(int{add}))
-#define MOEQ_WGMMA(n, ...)                                                                                          \
-    if constexpr (Columns == n && Type == Operands::bf16) {                                                         \
-        MOEQ_WGMMA_OF("n" #n "k16.f32.bf16.bf16", ", 0", __VA_ARGS__);                                              \
-    } else if constexpr (Columns == n) {                                                                            \
-        MOEQ_WGMMA_OF("n" #n "k32.f32.e4m3.e4m3", "", __VA_ARGS__);                                                 \
+#define MOEQ_WGMMA_OF(shape_and_types, tail, sum_names, a_and_b, add_name, ...)                           \
+    MOEQ_ON_HOPPER("{ .reg .pred add; setp.ne.b32 add, " add_name                                         \
+                   ", 0;\n wgmma.mma_async.sync.aligned.m64" shape_and_types " {" sum_names "}, " a_and_b \
+                   ", add, 1, 1" tail "; }" : __VA_ARGS__ : MOEQ_A,                                       \
+                   "l"(b), "r"(int{add}))
+#define MOEQ_WGMMA(n, ...)                                             \
+    if constexpr (Columns == n && Type == Operands::bf16) {            \
+        MOEQ_WGMMA_OF("n" #n "k16.f32.bf16.bf16", ", 0", __VA_ARGS__); \
+    } else if constexpr (Columns == n) {                               \
+        MOEQ_WGMMA_OF("n" #n "k32.f32.e4m3.e4m3", "", __VA_ARGS__);    \
     }
 #define MOEQ_NAMES8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define MOEQ_NAMES16 MOEQ_NAMES8 ", %8, %9, %10, %11, %12, %13, %14, %15"
@@ -297,7 +302,7 @@ MOEQ_DEVICE void wgmma(float* sums, const uint32_t (&a)[4], uint64_t b, bool add
 /// Waits for the instructions since `begin_wgmma`, which wrote these sums.
 template <int Count>
 MOEQ_DEVICE void end_wgmma(float* sums) {
-    MOEQ_ON_HOPPER("wgmma.commit_group.sync.aligned;\n wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    MOEQ_ON_HOPPER("wgmma.commit_group.sync.aligned;\n wgmma.wait_group.sync.aligned 0;" :: : "memory");
     MOEQ_UNROLL
     for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }

@@ -23,8 +23,7 @@ void dismiss(cudaError_t result) {
 void check_allocation(cudaError_t result, size_t bytes, const char* where, const char* purpose) {
     if (result != cudaErrorMemoryAllocation) return check(result, "allocating");
     cudaGetLastError();
-    fail(Status::out_of_memory, "cannot allocate ", bytes, " bytes of ", where,
-         " memory for ", purpose);
+    fail(Status::out_of_memory, "cannot allocate ", bytes, " bytes of ", where, " memory for ", purpose);
 }
 
 /// While a stream is captured, CUDA refuses to allocate unless the thread says that it knows what it is doing.
@@ -122,7 +121,8 @@ void copy(void* to, const void* from, size_t bytes, Stream stream) {
     MOEQ_CHECK(cudaMemcpyAsync, to, from, bytes, cudaMemcpyDefault, native(stream));
 }
 
-void copy_rows(void* to, size_t to_stride, const void* from, size_t from_stride, size_t bytes, size_t rows, Stream stream) {
+void copy_rows(void* to, size_t to_stride, const void* from, size_t from_stride, size_t bytes, size_t rows,
+               Stream stream) {
     if (rows == 1 || (to_stride == bytes && from_stride == bytes)) return copy(to, from, rows * bytes, stream);
     MOEQ_CHECK(cudaMemcpy2DAsync, to, to_stride, from, from_stride, bytes, rows, cudaMemcpyDefault, native(stream));
 }
@@ -149,7 +149,9 @@ Event make_event(bool timed) {
 
 void record(const Event& event, Stream stream) { MOEQ_CHECK(cudaEventRecord, native(event), native(stream)); }
 
-void order_after(const Event& event, Stream stream) { MOEQ_CHECK(cudaStreamWaitEvent, native(stream), native(event), 0); }
+void order_after(const Event& event, Stream stream) {
+    MOEQ_CHECK(cudaStreamWaitEvent, native(stream), native(event), 0);
+}
 
 void wait_for(const Event& event) { MOEQ_CHECK(cudaEventSynchronize, native(event)); }
 
@@ -168,8 +170,9 @@ void launch(const Launch& launch, const Bound& bound) {
     attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attribute.val.programmaticStreamSerializationAllowed = 1;
     require(launch.blocks <= INT32_MAX, "a launch of ", launch.blocks, " blocks is too large");
-    const cudaLaunchConfig_t config{dim3(launch.blocks), dim3(launch.threads), static_cast<size_t>(launch.shared_bytes),
-                                    native(launch.stream), &attribute, launch.dependent ? 1U : 0U};
+    const cudaLaunchConfig_t config{
+        dim3(launch.blocks),   dim3(launch.threads), static_cast<size_t>(launch.shared_bytes),
+        native(launch.stream), &attribute,           launch.dependent ? 1U : 0U};
     void* arguments[] = {const_cast<void*>(bound.job)};
     MOEQ_CHECK(cudaLaunchKernelExC, &config, native(bound.kernel), arguments);
 }

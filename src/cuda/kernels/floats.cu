@@ -26,8 +26,9 @@ MOEQ_DEVICE void decode_tile(format::List<F...> /*list*/, int format, const Bank
     const int row = thread_index() / 4, t = thread_index() % 4;
     const Panel panel(bank, place, smaller(first_panel + row / kPanelRows, (bank.rows - 1) / kPanelRows));
     int index = 0;
-    ((index++ == format ? decode_step<typename format::KernelsOf<F>::Type>(panel, chunk, row % kPanelRows, t, &tile[row][8 * t])
-                        : void()),
+    ((index++ == format
+          ? decode_step<typename format::KernelsOf<F>::Type>(panel, chunk, row % kPanelRows, t, &tile[row][8 * t])
+          : void()),
      ...);
 }
 
@@ -72,7 +73,8 @@ MOEQ_KERNEL(kFloatThreads, 4) f32_gemm(MOEQ_JOB GemmJob job) {
         const int first_row = work.row_block * kFloatTile;
         float sums[kTokens] = {};
         for (int chunk = work.first_chunk; chunk < work.end_chunk; ++chunk) {
-            const auto* from = &at<Quad>(job.tokens.codes) + (chunk * job.tokens.rows + work.run.first_row) * kWarpLanes;
+            const auto* from =
+                &at<Quad>(job.tokens.codes) + (chunk * job.tokens.rows + work.run.first_row) * kWarpLanes;
             for (int token = warp_index(); token < work.run.count; token += 4) {
                 tokens[token][lane_index()] = from[token * kWarpLanes + lane_index()];
             }
@@ -89,7 +91,8 @@ MOEQ_KERNEL(kFloatThreads, 4) f32_gemm(MOEQ_JOB GemmJob job) {
         MOEQ_UNROLL
         for (int i = 0; i < kTokens; ++i) {
             const int token = 4 * i + warp_index(), row = first_row + lane_index();
-            if (token < work.run.count && row < job.banks[0].rows) work.sums(job, row)[token * job.out[0].stride] = sums[i];
+            if (token < work.run.count && row < job.banks[0].rows)
+                work.sums(job, row)[token * job.out[0].stride] = sums[i];
         }
     }
 }

@@ -11,7 +11,13 @@ namespace moeq::cuda {
 
 template <class F>
 FormatKernels kernels_of() {
-    FormatKernels kernels{matvec<F>, kHasIntegerSums<F>, gemm<Bf16Product<F, kShortRun>>, gemm<Bf16Product<F, kLongestRun>>, nullptr, Held::bf16, 0};
+    FormatKernels kernels{matvec<F>,
+                          kHasIntegerSums<F>,
+                          gemm<Bf16Product<F, kShortRun>>,
+                          gemm<Bf16Product<F, kLongestRun>>,
+                          nullptr,
+                          Held::bf16,
+                          0};
     if constexpr (std::is_same_v<F, format::FP8>) {
         kernels.native_gemm = gemm<Fp8Product>;
         kernels.native = Fp8Product::kHeld;

@@ -20,7 +20,8 @@ MOEQ_DEVICE void write_sums(const GemmJob& job, const Work& work, int panel, con
         if (left <= 0) break;
         MOEQ_UNROLL
         for (int i = 0; i < 2; ++i) {
-            if (first_token + i < left) at<Pack<float, 2>>(to + i * stride) = {sums[4 * group + i], sums[4 * group + i + 2]};
+            if (first_token + i < left)
+                at<Pack<float, 2>>(to + i * stride) = {sums[4 * group + i], sums[4 * group + i + 2]};
         }
     }
 }

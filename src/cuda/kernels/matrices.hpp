@@ -23,7 +23,8 @@ MOEQ_DEVICE void write_float(const Matrix& matrix, int64_t row, int64_t col, flo
     if (matrix.dtype == DType::f32) {
         static_cast<float*>(matrix.data)[index] = value;
     } else {
-        static_cast<uint16_t*>(matrix.data)[index] = matrix.dtype == DType::f16 ? to_f16(value) : to_bf16_pair(value, 0);
+        static_cast<uint16_t*>(matrix.data)[index] =
+            matrix.dtype == DType::f16 ? to_f16(value) : to_bf16_pair(value, 0);
     }
 }
 

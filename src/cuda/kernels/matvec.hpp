@@ -115,9 +115,9 @@ matvec(MOEQ_JOB MatvecJob job) {
     const int expert = uniform(expert_of(job.slots, slot));
     const int place = uniform(expert >= 0 ? place_of(job.slots, expert) : 0);
     const int last_panel = (job.banks[0].rows - 1) / kPanelRows;
-    const Panel panels[2] = {
-        {job.banks[0], place, first_panel},
-        {job.banks[job.fused_gate ? 1 : 0], place, job.fused_gate ? first_panel : smaller(first_panel + 1, last_panel)}};
+    const Panel panels[2] = {{job.banks[0], place, first_panel},
+                             {job.banks[job.fused_gate ? 1 : 0], place,
+                              job.fused_gate ? first_panel : smaller(first_panel + 1, last_panel)}};
     const auto fetch = [&](int chunk) {
         if (chunk >= chunks || expert < 0) return;
         for (const Panel& panel : panels) prefetch(panel.tiles() + int64_t{chunk} * kChunkBytes, kChunkBytes);
@@ -127,7 +127,8 @@ matvec(MOEQ_JOB MatvecJob job) {
     if (job.ids_are_ready) wait_for_earlier_kernels();
     if (expert < 0) {
         const int row = first_panel * kPanelRows + thread_index();
-        if (thread_index() < (job.fused_gate ? 1 : 2) * kPanelRows && row < job.out.cols) write_float(job.out, slot, row, 0);
+        if (thread_index() < (job.fused_gate ? 1 : 2) * kPanelRows && row < job.out.cols)
+            write_float(job.out, slot, row, 0);
         return;
     }
 
@@ -140,7 +141,8 @@ matvec(MOEQ_JOB MatvecJob job) {
         MOEQ_UNROLL
         for (int i = 0; i < 4; ++i) {
             const Panel& panel = panels[i / 2];
-            sums[i] = token.times(Step<F, Memory::global>(panel, panel.tile_of<F>(chunk), chunk, lane / 4, i % 2, lane % 4), sums[i]);
+            sums[i] = token.times(
+                Step<F, Memory::global>(panel, panel.tile_of<F>(chunk), chunk, lane / 4, i % 2, lane % 4), sums[i]);
         }
     }
     MOEQ_UNROLL

@@ -14,7 +14,9 @@ MOEQ_DEVICE float finished(const Finish& finish, int expert, int row, float sum)
 }
 
 /// Four sums of the first split from `first` on, for the token in this row.
-MOEQ_DEVICE Quad first_sums(const Sums& sums, int row, int first) { return at<Quad>(sums.values + row * sums.stride + first); }
+MOEQ_DEVICE Quad first_sums(const Sums& sums, int row, int first) {
+    return at<Quad>(sums.values + row * sums.stride + first);
+}
 
 /// Adds the other splits to those, in order, and finishes them.
 MOEQ_DEVICE Quad to_outputs(Quad quad, const Sums& sums, int expert, int row, int first, float input_weight) {

@@ -171,7 +171,9 @@ struct Fp4Product {
             return side.byte(side.group_of(in.chunk * kChunkCols + group * kGroupCols));
         } else {
             constexpr int kGroupsPerBlock = F::kBlockCols / kGroupCols;
-            const uint32_t code = Lane<F, Memory::shared>{in.tile, 8 * odd + pair, group / kGroupsPerBlock}.i8(group % kGroupsPerBlock) & 255;
+            const uint32_t code =
+                Lane<F, Memory::shared>{in.tile, 8 * odd + pair, group / kGroupsPerBlock}.i8(group % kGroupsPerBlock) &
+                255;
             return kGroupCols == 32 ? code : (code == 0x7F ? 0 : code & 0x7F);  // as format::NVFP4 reads it
         }
     }
@@ -183,7 +185,8 @@ struct Fp4Product {
         for (int i = 0; i < 8; ++i) {
             const int step = i / 2;
             const Lane<F, Memory::shared> row{in.tile, i % 2 * 8 + lane_index() / 4, step / kStepsPerBlock};
-            a[i / 4][i % 4] = row.template read<uint32_t, false>(kCodesAt + step % kStepsPerBlock * 16 + lane_index() % 4 * 4);
+            a[i / 4][i % 4] =
+                row.template read<uint32_t, false>(kCodesAt + step % kStepsPerBlock * 16 + lane_index() % 4 * 4);
         }
         MOEQ_UNROLL
         for (int group = 0; group < 2 * kGroupsPerHalf; ++group) {

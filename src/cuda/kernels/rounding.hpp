@@ -26,9 +26,9 @@ template <Precision P>
 MOEQ_DEVICE RoundedQuad round_quad(const Quad& quad, float row_scale) {
     constexpr int kLanes = activation_format(P).block_cols / 4;
     RoundedQuad rounded;
-    rounded.scale = rounding::block_scale<P>(as_float(largest_over<kLanes>(largest_bits(quad))), row_scale, [&](auto f) {
-        return sum_over<kLanes>(f(quad[0]) + f(quad[1]) + f(quad[2]) + f(quad[3]));
-    });
+    rounded.scale = rounding::block_scale<P>(
+        as_float(largest_over<kLanes>(largest_bits(quad))), row_scale,
+        [&](auto f) { return sum_over<kLanes>(f(quad[0]) + f(quad[1]) + f(quad[2]) + f(quad[3])); });
     MOEQ_UNROLL
     for (int i = 0; i < 4; ++i) {
         const rounding::Rounded one = rounding::round_value<P>(quad[i] * rounded.scale.inverse);

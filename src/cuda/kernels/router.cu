@@ -77,7 +77,8 @@ MOEQ_DEVICE float group_key(const RouteJob& job, const float* keys, int size) {
 MOEQ_DEVICE void choose(const RouteJob& job, const Scores& scores, bool ranks_scores, float* keys, int* chosen) {
     const int experts = static_cast<int>(job.logits.cols);
     for (int e = lane_index(); e < experts; e += kWarpLanes) {
-        keys[e] = ranks_scores ? static_cast<float>(scores[e]) + (job.bias != nullptr ? job.bias[e] : 0) : scores.logit(e);
+        keys[e] =
+            ranks_scores ? static_cast<float>(scores[e]) + (job.bias != nullptr ? job.bias[e] : 0) : scores.logit(e);
     }
     const int size = experts / job.groups;
     float* group_keys = keys + experts;
@@ -85,7 +86,8 @@ MOEQ_DEVICE void choose(const RouteJob& job, const Scores& scores, bool ranks_sc
     Rank worst_group = kAboveAll;
     if (by_groups) {
         sync_warp();
-        for (int g = lane_index(); g < job.groups; g += kWarpLanes) group_keys[g] = group_key(job, keys + g * size, size);
+        for (int g = lane_index(); g < job.groups; g += kWarpLanes)
+            group_keys[g] = group_key(job, keys + g * size, size);
         sync_warp();
         for (int i = 0; i < job.top_groups; ++i) {
             worst_group = next_best(group_keys, job.groups, worst_group, [](int /*group*/) { return true; });
@@ -109,10 +111,12 @@ MOEQ_KERNEL(kRouteWarps* kWarpLanes, 1) route(MOEQ_JOB RouteJob job) {
 
     const bool ranks_scores = job.bias != nullptr || job.top_groups < job.groups;
     const Scores scores(job, token, job.normalize && !ranks_scores && !job.ids_are_given);
-    if (!job.ids_are_given) choose(job, scores, ranks_scores, job.keys + token * (job.logits.cols + job.groups), chosen);
+    if (!job.ids_are_given)
+        choose(job, scores, ranks_scores, job.keys + token * (job.logits.cols + job.groups), chosen);
     double sum = 0;
     for (int k = lane_index(); k < job.top_k; k += kWarpLanes) {
-        const int64_t id = job.ids_are_given ? read_integer(job.ids.data, job.ids.dtype, token * job.ids.stride + k) : chosen[k];
+        const int64_t id =
+            job.ids_are_given ? read_integer(job.ids.data, job.ids.dtype, token * job.ids.stride + k) : chosen[k];
         if (id < -1 || id >= job.logits.cols) *job.bad_id = 1;
         sum += chosen_scores[k] = id >= 0 && id < job.logits.cols ? scores[static_cast<int>(id)] : 0;
     }

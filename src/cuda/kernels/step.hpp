@@ -45,9 +45,12 @@ class Step {
   public:
     static constexpr int kGroupCols = group_cols_of<F>(), kGroups = kGroupCols == 16 ? 2 : 1;
 
-    /// Step t of a chunk, in row 2 * pair + odd of the panel. 
+    /// Step t of a chunk, in row 2 * pair + odd of the panel.
     MOEQ_DEVICE Step(const Panel& panel, const uint8_t* tile, unsigned chunk, int pair, int odd, unsigned t)
-        : lane_{tile, 8 * odd + pair, 0}, panel_(panel), side_(panel.side(pair, odd)), col_(chunk * kChunkCols + t * kStepCols) {
+        : lane_{tile, 8 * odd + pair, 0},
+          panel_(panel),
+          side_(panel.side(pair, odd)),
+          col_(chunk * kChunkCols + t * kStepCols) {
         constexpr TileShape kShape = kTile<F>;
         constexpr unsigned kStepsPerItem = kShape.item_cols / kStepCols;
         const unsigned in_tile = chunk % kShape.chunks * 4 + t % 4;

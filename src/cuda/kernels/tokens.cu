@@ -52,7 +52,8 @@ class Piece {
             byte_ = lane % 8 * 16 + lane / 8 * 4;  // piece q has quad q of each step
             scale_ = rounded.scale.stored;
         } else {
-            const RoundedQuad rounded = round_quad<H == Held::mxfp4 ? Precision::mxfp4 : Precision::nvfp4>(quad, row_scale);
+            const RoundedQuad rounded =
+                round_quad < H == Held::mxfp4 ? Precision::mxfp4 : Precision::nvfp4 > (quad, row_scale);
             const int apart = job.out.nibble_distance / 4;
             const uint32_t other = shuffle_xor(rounded.bytes(), apart);
             codes_ = (lane & apart) == 0 ? rounded.bytes() | other << 4 : other | rounded.bytes() << 4;
@@ -82,7 +83,8 @@ class Piece {
     }
 
   private:
-    using Codes = std::conditional_t<H == Held::f32, Quad, std::conditional_t<H == Held::bf16, Pack<uint32_t, 2>, uint32_t>>;
+    using Codes =
+        std::conditional_t<H == Held::f32, Quad, std::conditional_t<H == Held::bf16, Pack<uint32_t, 2>, uint32_t>>;
 
     Codes codes_;
     int byte_ = 0;
@@ -118,7 +120,8 @@ scatter(MOEQ_JOB ScatterJob job) {
         quad = to_outputs(quad, job.up, expert, row, col, input_weight);
         if (gated) gate = to_outputs(gate, job.gate, expert, row, col, input_weight);
         MOEQ_UNROLL
-        for (int i = 0; i < 4; ++i) quad[i] = col + i < job.cols ? activate(job.activation, gated, gate[i], quad[i]) : 0;
+        for (int i = 0; i < 4; ++i)
+            quad[i] = col + i < job.cols ? activate(job.activation, gated, gate[i], quad[i]) : 0;
         return quad;
     };
     const float row_scale = H != Held::fp8 ? find_row_scale(job.rounding, job.cols, read) : 1;
@@ -158,7 +161,8 @@ MOEQ_KERNEL(256, 1) quantize(MOEQ_JOB QuantizeJob job) {
             job.values[row * cols + col] = q.levels[i] * scale;
             if (format.code_bits == 16) at<uint16_t>(codes + 2 * int64_t{col}) = q.codes[i];
             if (format.code_bits == 8) codes[col] = q.codes[i];
-            if (format.code_bits == 4 && i % 2 == 0) codes[col / 2] = q.codes[i] | (col + 1 < cols ? q.codes[i | 1] << 4 : 0);
+            if (format.code_bits == 4 && i % 2 == 0)
+                codes[col / 2] = q.codes[i] | (col + 1 < cols ? q.codes[i | 1] << 4 : 0);
         }
         if (format.block_cols == 0 || first % format.block_cols != 0 || first >= cols) continue;
         const int64_t block = row * ceil_div(cols, format.block_cols) + first / format.block_cols;

@@ -17,7 +17,8 @@ struct Work {
         return job.bank_count * job.row_blocks * job.out[0].splits;
     }
     MOEQ_DEVICE static int count(const GemmJob& job) {
-        return per_run(job) * (job.plan.runs != nullptr ? *job.plan.run_count : ceil_div(job.dense_rows, job.plan.longest_run));
+        return per_run(job) *
+               (job.plan.runs != nullptr ? *job.plan.run_count : ceil_div(job.dense_rows, job.plan.longest_run));
     }
 
     /// Pieces that run at the same time share their tokens.
