@@ -4,14 +4,17 @@ BUILD_PACKAGES := ca-certificates cmake g++ libcli11-dev libfmt-dev ninja-build 
 TEST_PACKAGES := ccache git libboost-context-dev libgmock-dev libgtest-dev pkg-config python3-dev python3-venv qemu-user
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := .venv/bin
+TOOLKIT := $(CURDIR)/.venv/cuda/nvidia/cu13
 # make build CUDA=90a, or CUDA=all, adds the CUDA back end for those GPUs.
 CUDA_ARCHITECTURES = $(if $(filter all,$(CUDA)),-UMOEQ_CUDA_ARCHITECTURES,'-DMOEQ_CUDA_ARCHITECTURES=$(CUDA)')
 CONFIGURE_FLAGS = $(if $(CUDA),-DMOEQ_CUDA=ON $(CUDA_ARCHITECTURES)) $(CMAKE_FLAGS)
 # clang-tidy brings no omp.h, and GCC's uses a form of an attribute that it does not know.
 GCC_OPENMP_HEADER = --extra-arg=-idirafter$(shell g++ -print-file-name=include) '--extra-arg=-D__malloc__(...)='
+CUDA_HEADERS = $(addprefix --extra-arg=-isystem,$(TOOLKIT)/include $(TOOLKIT)/include/cccl \
+	$(wildcard $(CURDIR)/.venv/lib/*/site-packages/cutlass_library/source/include))
 C_FILES = $(shell find bench cli examples include python src tests -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu')
 
-.PHONY: build demo deps venv dev test sanitize lint format bench gpu-check gpu-kit clean
+.PHONY: build demo deps venv nvcc dev test sanitize lint format bench gpu-check gpu-kit clean
 
 build: deps
 	cmake --preset release $(CONFIGURE_FLAGS)
@@ -34,6 +37,14 @@ venv: .venv/installed
 	$(BIN)/pip install --quiet --no-compile --no-deps nvidia-cutlass==4.2.0.0  # only for its headers
 	touch $@
 
+# For machines with no CUDA toolkit. It is pinned, since registers and spills change between versions.
+nvcc: .venv/cuda
+
+.venv/cuda: | venv
+	$(BIN)/pip install --quiet --no-warn-conflicts --target $@ 'cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.0.2'
+	ln -s libcudart.so.13 $(TOOLKIT)/lib/libcudart.so  # CMake and nvcc look for these two
+	ln -s lib $(TOOLKIT)/lib64
+
 # The kernels take minutes to compile. With these, the test that builds a wheel reuses them.
 dev test lint: export CMAKE_CXX_COMPILER_LAUNCHER := ccache
 dev test: export CCACHE_BASEDIR := $(CURDIR)
@@ -55,14 +66,15 @@ sanitize: venv
 	ctest --preset sanitize -j $(JOBS)
 
 # bench/peer_layer.cpp needs a peer's headers: `make lint GGML=llama.cpp/ggml/include` takes it in.
-lint: venv
+# Kernels are linted as the emulation compiles them, as C++.
+lint: venv nvcc
 	$(BIN)/clang-format --dry-run -Werror $(C_FILES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	cmake --preset dev $(CONFIGURE_FLAGS)
-	printf '%s\n' $(filter-out bench/%,$(filter %.c %.cpp,$(C_FILES))) | \
-		xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p build/dev $(GCC_OPENMP_HEADER)
+	cmake --preset dev -B build/lint $(CMAKE_FLAGS)
+	printf '%s\n' $(filter-out bench/%,$(filter %.c %.cpp %.cu,$(C_FILES))) | \
+		xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p build/lint $(GCC_OPENMP_HEADER) $(CUDA_HEADERS)
 	$(if $(GGML),$(BIN)/clang-tidy --quiet bench/peer_layer.cpp -- -std=c++20 -isystem $(GGML))
 
 format: venv

@@ -54,9 +54,10 @@ static void test_library(void) {
     CHECK(strcmp(moeq_format_name(0), "f32") == 0 && moeq_format_name(1000) == NULL);
     CHECK(strcmp(moeq_format_from_gguf_type(12), "q4_k") == 0 && moeq_format_from_gguf_type(4) == NULL);
     CHECK(strcmp(moeq_isa_name(0), moeq_context_isa(NULL)) == 0 && moeq_isa_name(100) == NULL);
+    CHECK(strcmp(moeq_device_name(0), "cpu") == 0 && moeq_device_name(1000) == NULL);
     CHECK(moeq_supports("Q4_K", NULL) && !moeq_supports("q4_k", "metal") && !moeq_supports(NULL, NULL));
     CHECK(moeq_format_row_bytes("q4_k", 512, &bytes) == MOEQ_OK && bytes == 288);
-    CHECK(ENDS_WITH(moeq_context_options, executor_data) && ENDS_WITH(moeq_weights_desc, expert_scales) &&
+    CHECK(ENDS_WITH(moeq_context_options, stream_tokens) && ENDS_WITH(moeq_weights_desc, expert_scales) &&
           ENDS_WITH(moeq_options, repack) && ENDS_WITH(moeq_call_options, stream) &&
           ENDS_WITH(moeq_router_config, bias_count) && ENDS_WITH(moeq_experts_config, weight_before_expert));
 }
@@ -158,6 +159,7 @@ static void test_errors_and_struct_sizes(void) {
     moeq_checkpoint* model = NULL;
     CHECK_FAILS(moeq_context_create(NULL, NULL), MOEQ_INVALID_ARGUMENT, "out is null");
     CHECK_FAILS(moeq_experts_create(NULL, NULL, NULL, NULL, NULL, &experts), MOEQ_INVALID_ARGUMENT, "up is null");
+    CHECK_FAILS(moeq_context_rebalance(NULL), MOEQ_INVALID_ARGUMENT, "vram_budget");
     CHECK_FAILS(moeq_checkpoint_open("no such model.gguf", &model), MOEQ_IO, "no such model.gguf");
     moeq_checkpoint_free(NULL);
 }

@@ -1,3 +1,5 @@
+#include <moeq/moeq.h>
+
 #include <thread>
 
 #include "cuda/helpers.hpp"
@@ -109,6 +111,47 @@ TEST_P(Hybrid, AWholeBlockKeepsItsRouterAndSharedExpertOnTheGpu) {
     EXPECT_LT(relative_l2(y, validation::reference_layer(problem.layer, problem.x, problem.ids)), 1e-5);
     EXPECT_THAT(shared.resident_experts(), ElementsAre(ElementsAre(1, 1, 0, 0, 0, 0)));
     EXPECT_THAT(layer.experts().explain(2), HasSubstr("on the CPU (streamed from 3 tokens on)"));
+}
+
+TEST_P(Hybrid, WorksThroughTheCApi) {
+    const float bank[] = {1, 0, 0, 1, 2, 0, 0, 2};  // the identity, and twice that
+    moeq_weights_desc desc = MOEQ_WEIGHTS_DESC_INIT;
+    desc.format = "f32";
+    desc.shape = {2, 2, 2};
+    desc.data = bank;
+    desc.data_bytes = sizeof bank;
+    moeq_context_options on_gpu = MOEQ_CONTEXT_OPTIONS_INIT;
+    on_gpu.device = "cuda";
+    moeq_context *whole = nullptr, *shared = nullptr;
+    moeq_weights *weights = nullptr, *packed = nullptr;
+    ASSERT_EQ(moeq_context_create(&on_gpu, &whole), MOEQ_OK);
+    ASSERT_EQ(moeq_weights_create(&desc, &weights), MOEQ_OK);
+    ASSERT_EQ(moeq_weights_pack(weights, whole, &packed), MOEQ_OK);
+    float values[4] = {};
+    EXPECT_EQ(moeq_weights_dequantize_expert(packed, 1, {values, MOEQ_F32, 2, 2, 0}, nullptr), MOEQ_OK);
+    EXPECT_THAT(values, ElementsAre(2, 0, 0, 2));
+
+    // Room for one expert, which is two matrices.
+    const int64_t budget = Weights{.format = "f32", .shape = {2, 2, 2}, .data = std::as_bytes(std::span(bank))}.pack(context()).bytes();
+    on_gpu.vram_budget = &budget;
+    ASSERT_EQ(moeq_context_create(&on_gpu, &shared), MOEQ_OK);
+    moeq_options options = MOEQ_OPTIONS_INIT;
+    options.context = shared;
+    moeq_experts* experts = nullptr;
+    ASSERT_EQ(moeq_experts_create(nullptr, weights, weights, nullptr, &options, &experts), MOEQ_OK);
+    int64_t numbers[2] = {3, 7};
+    EXPECT_EQ(moeq_context_set_routing_counts(shared, numbers, 1), MOEQ_INVALID_ARGUMENT);
+    EXPECT_EQ(moeq_context_set_routing_counts(shared, numbers, 2), MOEQ_OK);
+    EXPECT_EQ(moeq_context_rebalance(shared), MOEQ_OK);
+    EXPECT_EQ(moeq_context_resident_experts(shared, numbers, 2), MOEQ_OK);
+    EXPECT_THAT(numbers, ElementsAre(0, 1));
+    EXPECT_EQ(moeq_context_routing_counts(shared, numbers, 2), MOEQ_OK);
+    EXPECT_THAT(numbers, ElementsAre(3, 7));
+    EXPECT_EQ(moeq_context_take_bad_id_flag(shared), 0);
+
+    moeq_experts_free(experts);
+    for (moeq_weights* one : {weights, packed}) moeq_weights_free(one);
+    for (moeq_context* one : {whole, shared}) moeq_context_free(one);
 }
 
 TEST_P(Hybrid, FlagsBadIdsAndRefusesAGraph) {
