@@ -69,7 +69,7 @@ TEST_P(Calls, AreAccurateInEveryFormatAndMix) {
     for (size_t i = 0; i < all.size(); ++i) {
         SCOPED_TRACE(all[i].name());
         // The gate is fused only if it is in the format of up.
-        expect_accurate(Problem(all[i], all[i - i % 2], "f16", {2, 136, 256}, 2, 2, rng_));
+        expect_accurate(Problem(all[i], all[i - i % 2], "f16", {2, 136, 256}, 8, 2, rng_));
     }
 }
 

@@ -52,8 +52,8 @@ class Piece {
             byte_ = lane % 8 * 16 + lane / 8 * 4;  // piece q has quad q of each step
             scale_ = rounded.scale.stored;
         } else {
-            const RoundedQuad rounded =
-                round_quad < H == Held::mxfp4 ? Precision::mxfp4 : Precision::nvfp4 > (quad, row_scale);
+            constexpr Precision kPrecision = H == Held::mxfp4 ? Precision::mxfp4 : Precision::nvfp4;
+            const RoundedQuad rounded = round_quad<kPrecision>(quad, row_scale);
             const int apart = job.out.nibble_distance / 4;
             const uint32_t other = shuffle_xor(rounded.bytes(), apart);
             codes_ = (lane & apart) == 0 ? rounded.bytes() | other << 4 : other | rounded.bytes() << 4;
