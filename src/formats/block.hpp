@@ -123,7 +123,7 @@ constexpr int layered(int col, int run, int bits) {
 MOEQ_INLINE auto layered_quad(const auto& b, int offset, int run, int bits, int step, int quad, int to = 0) {
     const unsigned layers = 8 / bits;
     const unsigned layer = step * (32 / run) + 4 * quad / run;
-    return b.bits(offset + layer / layers * run + 4 * quad % run, layer % layers * bits, bits, to);
+    return b.run_bits(offset + 4 * quad % run, layer / layers * run, layer % layers * bits, bits, to);
 }
 
 }  // namespace moeq::format

@@ -132,7 +132,8 @@ TEST_P(Hybrid, WorksThroughTheCApi) {
     EXPECT_THAT(values, ElementsAre(2, 0, 0, 2));
 
     // Room for one expert, which is two matrices.
-    const int64_t budget = Weights{.format = "f32", .shape = {2, 2, 2}, .data = std::as_bytes(std::span(bank))}.pack(context()).bytes();
+    const int64_t budget =
+        Weights{.format = "f32", .shape = {2, 2, 2}, .data = std::as_bytes(std::span(bank))}.pack(context()).bytes();
     on_gpu.vram_budget = &budget;
     ASSERT_EQ(moeq_context_create(&on_gpu, &shared), MOEQ_OK);
     moeq_options options = MOEQ_OPTIONS_INIT;

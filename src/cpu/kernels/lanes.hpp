@@ -45,6 +45,10 @@ struct Lanes {
         if (!__builtin_constant_p(from)) return (shift_right(word(offset), from) << to) & mask;
         return (from >= to ? word(offset) >> (from - to) : word(offset) << (to - from)) & mask;
     }
+    /// The same, `run_offset` bytes further on in a field of which a step reads a whole run of 16 or 32 bytes.
+    MOEQ_INLINE U32 run_bits(int offset, int run_offset, int from, int width, int to) const {
+        return bits(offset + run_offset, from, width, to);
+    }
     /// The `index`-th number of `width` bits in the words from `offset` on.
     MOEQ_INLINE U32 bit_field(int offset, unsigned index, int width) const {
         return shift_right(word(offset + index * width / 32 * 4), index * width % 32) & ((1U << width) - 1);

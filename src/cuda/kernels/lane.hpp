@@ -27,6 +27,9 @@ template <const uint8_t (&Table)[16], int Word>
 inline constexpr uint32_t kTableWord =
     Table[4 * Word] | Table[4 * Word + 1] << 8 | Table[4 * Word + 2] << 16 | uint32_t{Table[4 * Word + 3]} << 24;
 
+/// How wide a load may be. Loads of one piece merge, so a wide one pays where a step reads all of it.
+enum class LoadWidth { narrow, share_of_step, sixteen_bytes };
+
 /// One row's item of a tile as a format's decoder sees it, read by the offsets of the source block.
 template <class F, Memory Space>
 struct Lane {
@@ -46,26 +49,27 @@ struct Lane {
         return false;
     }
 
-    /// Finds the field that holds `offset`. The compiler knows each offset's range, so no comparison remains.
-    template <class T, bool Wide = true, int Index = 0, int Begin = 0>
-    MOEQ_DEVICE T read(int offset) const {
+    /// Finds the field that holds `offset`, and reads `further` bytes on in it. The compiler knows each offset's range,
+    /// so no comparison remains.
+    template <class T, LoadWidth Width = LoadWidth::share_of_step, int Index = 0, int Begin = 0>
+    MOEQ_DEVICE T read(int offset, int further = 0) const {
         constexpr format::Field kField = F::kFields[Index];
         constexpr int kSize = kField.unit_bytes * kField.count;
         if constexpr (kField.unit_bytes != sizeof(T) || kSize == 0) {
-            return read<T, Wide, Index + 1, Begin + kSize>(offset);
+            return read<T, Width, Index + 1, Begin + kSize>(offset, further);
         } else {
             if constexpr (constexpr bool kMore = has_later(Index, sizeof(T)); kMore) {
-                if (offset >= Begin + kSize) return read<T, Wide, Index + 1, Begin + kSize>(offset);
+                if (offset >= Begin + kSize) return read<T, Width, Index + 1, Begin + kSize>(offset, further);
             }
             constexpr TileShape kShape = kTile<F>;
             constexpr int kItemBytes = kSize * kShape.blocks_per_item;
             const auto address = [&](int byte) {
                 return tile + kShape.offset(Begin * kShape.blocks_per_item, kItemBytes, position, item, byte);
             };
-            const int byte = block * kSize + offset - Begin;
-            // Codes come in the widest pieces that a step has to itself, and the loads of one piece merge.
-            constexpr int kStepBytes = kItemBytes * kStepCols / kShape.item_cols;
-            if constexpr (Wide && kStepBytes % 8 == 0 && kStepBytes != 0) {
+            const int byte = block * kSize + offset - Begin + further;
+            constexpr int kStepBytes =
+                Width == LoadWidth::sixteen_bytes && kSize % 16 == 0 ? 16 : kItemBytes * kStepCols / kShape.item_cols;
+            if constexpr (Width != LoadWidth::narrow && kStepBytes % 8 == 0 && kStepBytes != 0) {
                 constexpr int kPieceBytes = smaller(kStepBytes, 16);
                 const int in_piece = byte & (kPieceBytes - 1);
                 uint32_t words[kPieceBytes / 4];
@@ -89,12 +93,17 @@ struct Lane {
 
     /// From each byte of a word, `width` bits at bit `from`, moved to bit `to`: one rotation and a mask.
     MOEQ_DEVICE uint32_t bits(int offset, int from, int width, int to = 0) const {
-        const uint32_t value = word(offset);
+        return move_bits(word(offset), from, width, to);
+    }
+    MOEQ_DEVICE uint32_t run_bits(int offset, int run_offset, int from, int width, int to) const {
+        return move_bits(read<uint32_t, LoadWidth::sixteen_bytes>(offset, run_offset), from, width, to);
+    }
+    MOEQ_DEVICE static uint32_t move_bits(uint32_t value, int from, int width, int to) {
         const uint32_t moved = to == 0 ? value >> from : value >> ((from - to) & 31) | value << ((to - from) & 31);
         return moved & 0x01010101U * (((1U << width) - 1) << to);
     }
     MOEQ_DEVICE uint32_t bit_field(int offset, unsigned index, int width) const {
-        return (word(offset + index * width / 32 * 4) >> (index * width % 32)) & ((1U << width) - 1);
+        return (read<uint32_t>(offset, index * width / 32 * 4) >> (index * width % 32)) & ((1U << width) - 1);
     }
     MOEQ_DEVICE static uint32_t shift_right(uint32_t value, int count) { return value >> count; }
     MOEQ_DEVICE static uint32_t byte_of(uint32_t value, int index) { return permute_bytes(value, 0, 0x4440 | index); }

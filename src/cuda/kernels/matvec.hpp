@@ -6,6 +6,8 @@
 #include "cuda/kernels/outputs.hpp"
 #include "cuda/kernels/rounding.hpp"
 #include "cuda/kernels/step.hpp"
+#include "formats/floats.hpp"
+#include "formats/k_quants.hpp"
 
 namespace moeq::cuda {
 
@@ -98,8 +100,17 @@ MOEQ_DEVICE void write_matvec_outputs(const MatvecJob& job, int slot, int expert
     write_float(job.out, slot, row, value);
 }
 
+/// The most blocks to a processor that leave registers for all the loads of a lane's four rows.
 template <class F>
-MOEQ_KERNEL(kMostMatvecWarps* kWarpLanes, kHasIntegerSums<F> ? 3 : 2)
+constexpr int matvec_blocks() {
+    if (std::is_same_v<F, format::F32>) return 1;
+    constexpr bool kReadsTwoRuns =
+        std::is_same_v<F, format::Q3_K> || std::is_same_v<F, format::Q5_K> || std::is_same_v<F, format::Q6_K>;
+    return kHasIntegerSums<F> && !kReadsTwoRuns ? 3 : 2;
+}
+
+template <class F>
+MOEQ_KERNEL(kMostMatvecWarps* kWarpLanes, matvec_blocks<F>())
 matvec(MOEQ_JOB MatvecJob job) {
     using Token = std::conditional_t<kHasIntegerSums<F>, Int8Token, FloatToken>;
     constexpr TileShape kShape = kTile<F>;

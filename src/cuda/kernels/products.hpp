@@ -185,8 +185,8 @@ struct Fp4Product {
         for (int i = 0; i < 8; ++i) {
             const int step = i / 2;
             const Lane<F, Memory::shared> row{in.tile, i % 2 * 8 + lane_index() / 4, step / kStepsPerBlock};
-            a[i / 4][i % 4] =
-                row.template read<uint32_t, false>(kCodesAt + step % kStepsPerBlock * 16 + lane_index() % 4 * 4);
+            a[i / 4][i % 4] = row.template read<uint32_t, LoadWidth::narrow>(kCodesAt + step % kStepsPerBlock * 16 +
+                                                                             lane_index() % 4 * 4);
         }
         MOEQ_UNROLL
         for (int group = 0; group < 2 * kGroupsPerHalf; ++group) {
