@@ -40,11 +40,6 @@ int choose_splits(int64_t pieces, int blocks, int tiles, int most, double tiles_
     return best;
 }
 
-int knob(const char* name, int usual) {  // TUNING
-    const char* text = std::getenv(name);
-    return text != nullptr ? std::atoi(text) : usual;
-}
-
 }  // namespace
 
 Projection::Projection(const Gpu& gpu, const BankLayout& layout, std::span<const float> bias, const Options& options)
@@ -93,8 +88,7 @@ bool Projection::wants_matvec(const Load& load) const {
     if (family_ != Kernel::automatic || batch_invariant_) return family_ == Kernel::matvec;
     // It reads a matrix once for each slot, which is cheaper than a plan while few slots share one, or all is small.
     constexpr int64_t kCheapBytes = 16 << 20;
-    return load.slots * 100 <= load.experts * knob("K_MV", 100) || load.slots <= 1 ||
-           load.slots * layout_->place_bytes() <= kCheapBytes;
+    return load.slots <= load.experts || load.slots * layout_->place_bytes() <= kCheapBytes;
 }
 
 int Projection::longest_run(const Load& load) const {
@@ -102,7 +96,6 @@ int Projection::longest_run(const Load& load) const {
     // What nearly all experts stay under if routing is even.
     const double mean = static_cast<double>(load.slots) / static_cast<double>(load.experts);
     const double most = load.experts == 1 ? mean : mean + std::sqrt(mean);
-    if (knob("K_RUN", 0)) return knob("K_RUN", 0);
     if (most <= kShortRun) return kShortRun;
     return most <= 64 || gpu_->properties.shared_bytes_per_block < 160 << 10 ? 64 : kLongestRun;
 }
@@ -119,17 +112,16 @@ Tiling Projection::tiling(const Load& load, int longest_run, int banks) const {
         tiling.kernel = longest_run == kShortRun ? kernels_.small_gemm : kernels_.large_gemm;
         if (held_ != Held::bf16) tiling.kernel = kernels_.native_gemm;
         // Long runs want many rows for each copy of the tokens, and short ones small pieces that spread evenly.
-        tiling.warps = knob("K_WARPS", longest_run == kLongestRun ? kMostGemmWarps : kMostGemmWarps / 2);
-        blocks_per_processor = knob("K_BLOCKS", kMostGemmWarps / tiling.warps);
-        tiling.token_stages = knob("K_TS", longest_run == kShortRun ? 6 : 3);
+        tiling.warps = longest_run == kLongestRun ? kMostGemmWarps : kMostGemmWarps / 2;
+        blocks_per_processor = kMostGemmWarps / tiling.warps;
+        tiling.token_stages = longest_run == kShortRun ? 6 : 3;
         const int token_bytes = longest_run * (token_shape(held_).code_bytes + token_shape(held_).scale_bytes);
         for (;;) {
             constexpr int kReservedBytes = 1024;  // by the driver, for each block
             const int room = std::min(gpu.shared_bytes_per_block,
                                       gpu.shared_bytes_per_processor / blocks_per_processor - kReservedBytes);
             const int fixed = kGemmControlBytes + tiling.token_stages * token_bytes;
-            tiling.weight_stages =
-                std::min((room - fixed) / (tiling.warps * tile.bytes), knob("K_WS", kMostWeightStages));
+            tiling.weight_stages = std::min((room - fixed) / (tiling.warps * tile.bytes), kMostWeightStages);
             tiling.shared_bytes = fixed + tiling.weight_stages * tiling.warps * tile.bytes;
             if (tiling.weight_stages >= 2) break;
             if (tiling.token_stages > 2) {
@@ -154,9 +146,8 @@ Tiling Projection::tiling(const Load& load, int longest_run, int banks) const {
     const auto most_splits =
         static_cast<int>(std::clamp<int64_t>(kSplitBytes / (4 * load.slots * shape().rows * banks), 1, 16));
     const int blocks = gpu.processors * blocks_per_processor;
-    tiling.splits = batch_invariant_ ? 1
-                                     : choose_splits(runs * pieces_per_run, blocks, tiles,
-                                                     knob("K_SPLITS", most_splits), 1.0 / tile.chunks);
+    tiling.splits =
+        batch_invariant_ ? 1 : choose_splits(runs * pieces_per_run, blocks, tiles, most_splits, 1.0 / tile.chunks);
     tiling.chunks_per_split = ceil_div(tiles, tiling.splits) * tile.chunks;
     const int64_t most_runs = std::min(load.slots, load.experts) + load.slots / longest_run;
     tiling.blocks = static_cast<int>(std::min<int64_t>(blocks, most_runs * pieces_per_run * tiling.splits));
