@@ -58,9 +58,8 @@ def main() -> None:
     )
     print(f"A pinned copy runs at {1e-6 * total / link:.1f} GB/s. The CPU has {moeq.Context().threads} threads.")
     for tokens in (512, 4096):
-        print(
-            f"Streaming every expert for {tokens} tokens reaches {link / time_layer(streamed, draw(tokens)):.0%} of that."
-        )
+        share = link / time_layer(streamed, draw(tokens))
+        print(f"Streaming every expert for {tokens} tokens reaches {share:.0%} of that.")
 
     (split, context), measured = hybrid(total // 2, NEVER), hybrid(total // 2, None)[0]
     resident = torch.from_numpy(context.resident_experts[0]).cuda()

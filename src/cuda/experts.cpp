@@ -114,10 +114,10 @@ void ExpertLayer::run_gemm(Chunk& chunk) const {
         hidden = stages.carve_tokens(carver, down);
         // The down product writes over what only the first ones need.
         Carver later = carver;
-        sums[kDown] = stages.carve_sums(later, down, tilings[kDown], hidden);
+        sums[kDown] = Stages::carve_sums(later, down, tilings[kDown], hidden);
         inputs = stages.carve_tokens(carver, up);
         for (size_t role = kUp; role < projections_.size(); ++role) {
-            sums[role] = stages.carve_sums(carver, projections_[role], tilings[role], inputs);
+            sums[role] = Stages::carve_sums(carver, projections_[role], tilings[role], inputs);
         }
         if (later.used() > carver.used()) carver = later;
     });

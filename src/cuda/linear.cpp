@@ -66,7 +66,7 @@ void Linear::run_gemm(Stages& stages, const ConstMatrix& x, std::span<const Matr
         for_sums = carver;
         for (const Projection& projection : projections_) {
             Carver one = for_sums;
-            stages.carve_sums(one, projection, stages.tiling(projection), tokens);
+            Stages::carve_sums(one, projection, stages.tiling(projection), tokens);
             if (one.used() > carver.used()) carver = one;
         }
     });
@@ -82,7 +82,7 @@ void Linear::run_gemm(Stages& stages, const ConstMatrix& x, std::span<const Matr
         const Tiling tiling = stages.tiling(projections_[i]);
         const Matrix y = outputs[i].slice(first_output, stages.slots().count);
         Carver carver = for_sums;
-        Sums sums = stages.carve_sums(carver, projections_[i], tiling, tokens);
+        Sums sums = Stages::carve_sums(carver, projections_[i], tiling, tokens);
         const bool direct = stages.plan().runs == nullptr && takes_sums(y, sums);
         if (direct) sums = {static_cast<float*>(y.data), y.stride, 0, 1, nullptr, {}};
         stages.run_gemm(tiling, tokens, {&matrix, 1}, {&sums, 1});

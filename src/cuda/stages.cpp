@@ -86,7 +86,7 @@ void Stages::run_scatter(ScatterJob job, const Projection& reader, const Tokens&
     gpu_.launch(scatter_kernel(reader.held()), job, sources, warps * kWarpLanes, kSmallSharedBytes, stream_);
 }
 
-Sums Stages::carve_sums(Carver& carver, const Projection& writer, const Tiling& tiling, const Tokens& tokens) const {
+Sums Stages::carve_sums(Carver& carver, const Projection& writer, const Tiling& tiling, const Tokens& tokens) {
     const int64_t stride = sums_bytes(writer) / 4;
     return {take_lines<float>(carver, tiling.splits * tokens.rows * stride),
             stride,

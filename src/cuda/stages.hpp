@@ -43,7 +43,7 @@ class Stages {
     Tiling tiling(const Projection& projection, int banks = 1) const {
         return projection.tiling(load(), plan_.longest_run, banks);
     }
-    Sums carve_sums(Carver& carver, const Projection& writer, const Tiling& tiling, const Tokens& tokens) const;
+    static Sums carve_sums(Carver& carver, const Projection& writer, const Tiling& tiling, const Tokens& tokens);
     /// One matrix, or two that match.
     void run_gemm(const Tiling& tiling, const Tokens& tokens, std::span<const Placed> matrices,
                   std::span<const Sums> out) const;

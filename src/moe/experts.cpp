@@ -132,7 +132,7 @@ int64_t Experts::intermediate_size() const { return state_->shape.rows; }
 
 std::string Experts::explain(int64_t tokens) const {
     const std::optional<cpu::ExpertLayer>& layer = state_->on_cpu;
-    const std::string on_gpu = state_->on_gpu ? state_->on_gpu->explain(tokens) : "";
+    std::string on_gpu = state_->on_gpu ? state_->on_gpu->explain(tokens) : "";
     if (!layer) return on_gpu;
     const std::string start = on_gpu.empty() ? "" : "cpu ";
     return concat(on_gpu, on_gpu.empty() ? "" : "\n",

@@ -25,7 +25,7 @@ extern Block block;
 /// Which instructions kernels find: 80, 90 or 120.
 extern int architecture;
 
-void run_grid(int blocks, int threads, int shared_bytes, const std::function<void()>& kernel);
+void run_grid(int blocks, int thread_count, int shared_bytes, const std::function<void()>& kernel);
 
 /// Reports a kernel's misuse of the GPU, and aborts.
 [[noreturn]] void fault(const char* what);

@@ -82,7 +82,7 @@ def test_the_emulations_fragments_are_those_of_cute(build_dir, source_dir, tmp_p
 def test_a_cuda_build_says_why_it_has_no_gpu():
     if len(moeq.devices()) > 1:
         pytest.skip("this machine has a GPU")
-    with pytest.raises(moeq.UnsupportedError, match="'cuda' cannot be used: .*(driver|device)"):
+    with pytest.raises(moeq.UnsupportedError, match=r"'cuda' cannot be used: .*(driver|device)"):
         moeq.Context(device="cuda")
 
 
