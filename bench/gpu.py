@@ -31,20 +31,27 @@ DID_THE_WORK = 0.25
 STAGES = ("plan", "quantize", "gate_up", "down", "combine")
 
 
-def milliseconds(work: Callable[[], object], calls: int) -> float:
+def milliseconds(work: Callable[[], object], calls: int, capture: bool = True) -> float:
     """For one of `calls` in `work`, from a graph so that Python's time does not count."""
     work()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        work()
+    if capture:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            work()
+        work = graph.replay
     times = []
     for _ in range(5):
         torch.cuda.synchronize()
         start = time.perf_counter()
-        graph.replay()
+        work()
         torch.cuda.synchronize()
         times.append(1e3 * (time.perf_counter() - start) / calls)
     return median(times)
+
+
+def has_grouped_kernel() -> bool:
+    """Without one, PyTorch reads the groups on the host and loops, which no graph can capture."""
+    return torch.cuda.get_device_capability()[0] in (9, 10)
 
 
 def gaussian(*shape: int) -> torch.Tensor:
@@ -80,7 +87,7 @@ def torch_layer(shape: dict[str, int], tokens: int) -> float:
         rows = torch._grouped_mm(torch.nn.functional.silu(gate) * up, down.mT, ends)
         return weights @ torch.empty_like(rows).index_copy_(0, slots, rows).view(tokens, top_k, hidden)
 
-    return milliseconds(lambda: [layer(ids) for ids in routings], calls)
+    return milliseconds(lambda: [layer(ids) for ids in routings], calls, capture=has_grouped_kernel())
 
 
 def race(ours: Timer, ggml: Timer | None, tokens: int, rounds: int) -> tuple[dict[str, Any], float | None]:
@@ -139,6 +146,8 @@ def compare(arguments: argparse.Namespace, driver: Path | None) -> None:
                 cells += [" ".join(f"{1e3 * mine['stage_ms'][stage]:.0f}" for stage in STAGES)]
                 print("|", " | ".join(map(str, cells)), "|", flush=True)
     print(f"\nThe copy rate was {copy_rate:.0f} GB/s. Stages, timed apart: {', '.join(STAGES)}.")
+    if not has_grouped_kernel():
+        print("PyTorch has no grouped kernel for this GPU, so its times include its work on the host.")
 
 
 def main() -> None:

@@ -59,8 +59,11 @@ class GpuArray:
     @staticmethod
     def of(value: Any, name: str) -> GpuArray:
         # A call is on the library's own stream, or on one that the caller has ordered. Other libraries get the default.
-        known = _is(value, "torch", "Tensor") or _is(value, "cupy", "ndarray")
-        capsule = value.__dlpack__(stream=_NO_WAIT if known else None)
+        if _is(value, "torch", "Tensor"):
+            with sys.modules["torch"].cuda.device(value.device):  # it exports only from its current GPU
+                capsule = value.__dlpack__(stream=_NO_WAIT)
+        else:
+            capsule = value.__dlpack__(stream=_NO_WAIT if _is(value, "cupy", "ndarray") else None)
         owner, address, shape, strides, dtype = _core.gpu_view(capsule)
         if not dtype:
             raise ValueError(f"{name} is on a GPU, where it must hold f32, f16, bf16, int32 or int64")

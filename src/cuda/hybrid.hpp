@@ -28,8 +28,8 @@ struct Hybrid {
           uploader(host) {}
 };
 
-/// A layer whose experts run in three ways at once. Those in the budget run on the GPU. Of the others, those with many
-/// tokens are streamed to it, and the rest run on the CPU. A call waits for its ids, but not for its result.
+/// A layer whose experts run in three ways. Those in the budget run on the GPU. Meanwhile the CPU streams it those
+/// others that have many tokens, and then computes the rest. A call waits for its ids, but not for its result.
 class HybridExperts final : public gpu::Experts {
   public:
     HybridExperts(Hybrid& shared, const gpu::ExpertsSource& source);

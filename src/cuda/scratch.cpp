@@ -5,8 +5,9 @@
 namespace moeq::cuda {
 namespace {
 
-/// No one says when a stream is gone, so only this many keep their memory.
-constexpr int kMostStreams = 8;
+/// No one says when a stream is gone. So once they have this much together, only the most recent keep their memory.
+constexpr int64_t kSharedBytes = int64_t{2} << 30;
+constexpr int kRecentStreams = 8;
 
 }  // namespace
 
@@ -44,7 +45,7 @@ gpu::Scratch StreamScratch::lease(size_t bytes, runtime::Stream stream) {
         drop(buffer);
         int age = 0;
         for (Buffer& other : buffers_) {
-            if (++age <= kMostStreams || capturing || &other == &buffer) continue;
+            if (++age <= kRecentStreams || bytes_ <= kSharedBytes || capturing || &other == &buffer) continue;
             if (const std::unique_lock idle(other.in_use, std::try_to_lock); idle) drop(other);
         }
         // Room to spare, so that a growing batch does not leave a graph's buffer behind at every size.

@@ -200,6 +200,23 @@ TEST_P(Calls, ComeFromSeveralThreadsOnSharedAndSeparateStreams) {
     }
 }
 
+TEST_P(Calls, KeepTheScratchOfEveryStreamInAPool) {
+    const Problem problem("q4_0", {3, 32, 64}, 1, 2, rng_);
+    const Context own(ContextOptions{.device = context().device()});
+    const Experts experts = problem.build({own});
+    const ProblemOnGpu on_gpu(problem);
+    std::vector<std::shared_ptr<void>> streams(32);
+    int64_t each = 0;
+    for (std::shared_ptr<void>& stream : streams) {
+        stream = cuda::runtime::make_stream();
+        on_gpu.run(experts, stream.get());
+        cuda::runtime::wait_for(stream.get());
+        if (each == 0) each = own.scratch_bytes();
+    }
+    EXPECT_GT(each, 0);
+    EXPECT_EQ(own.scratch_bytes(), 32 * each);
+}
+
 TEST_P(Calls, NameWhatIsWrong) {
     const Weights weights = random_weights("q8_0", {1, 32, 32}, rng_);
     EXPECT_ERROR(Linear(weights, {.context = context(), .repack = false}), Status::unsupported, "repack");

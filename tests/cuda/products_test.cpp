@@ -64,6 +64,16 @@ TEST_P(Products, TakeAnyNumberOfTokensRowsAndSplits) {
     }
 }
 
+/// On a GPU with many processors, other small products are split too finely to use a stage twice.
+TEST_P(Products, GoRoundTheirRingsWhenUnsplit) {
+    const Weights weights = random_weights("q4_k", {1, 16, 5120}, rng_);
+    for (const int64_t tokens : {3, 70}) {
+        EXPECT_LT(error_rounded_alike(weights, {context(), Precision::automatic, Kernel::gemm, true},
+                                      gaussian(tokens * 5120, rng_)),
+                  kRoundedAlike);
+    }
+}
+
 TEST_P(Products, RoundActivationsToEveryPrecision) {
     using enum Precision;
     const Floats x = gaussian(int64_t{9} * 320, rng_);
