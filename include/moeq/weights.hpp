@@ -128,6 +128,9 @@ class MOEQ_API PackedWeights {
     int64_t bytes() const;
     /// Writes one expert's original bytes, as `Weights::copy_rows` does.
     void unpack(int64_t expert, std::span<std::byte> out) const;
+    /// The same memory with these as its `Weights::expert_scales`, for a host that learns them after packing. Not for
+    /// weights on a GPU.
+    PackedWeights with_expert_scales(std::span<const float> scales) const;
     /// For weights on a GPU: decodes one expert there. out: [rows, cols] of f32, f16 or bf16.
     void dequantize(int64_t expert, Matrix out, void* stream = nullptr) const;
 

@@ -75,11 +75,15 @@ void validate_groups(const Weights& w, const Shape& scales) {
     }
 }
 
+void check_expert_scales(std::span<const float> scales, const Shape& shape) {
+    require(scales.empty() || std::ssize(scales) == shape.experts, "expert_scales has ", scales.size(),
+            " values, and shape ", shape, " needs one for each expert");
+}
+
 void validate_scales(const Weights& w) {
     const char* name = w.format.name();
     const Scales& s = w.scales;
-    require(w.expert_scales.empty() || std::ssize(w.expert_scales) == w.shape.experts, "expert_scales has ",
-            w.expert_scales.size(), " values, and shape ", w.shape, " needs one for each expert");
+    check_expert_scales(w.expert_scales, w.shape);
     require((w.zero_points.empty() && w.group_index.empty()) || w.format == Format("int4"), name,
             " takes no zero_points or group_index");
     if (!w.format.has_block_scales()) {
@@ -237,6 +241,14 @@ void PackedWeights::unpack(int64_t expert, std::span<std::byte> out) const {
     check_expert_bytes(out, format(), shape());
     const std::vector<uint8_t> fetched = bank_->resident ? bank_->resident->download(expert) : std::vector<uint8_t>();
     bank_->unpack(bank_->resident ? fetched.data() : bank_->experts[expert], reinterpret_cast<uint8_t*>(out.data()));
+}
+
+PackedWeights PackedWeights::with_expert_scales(std::span<const float> scales) const {
+    if (bank_->resident) fail(Status::unsupported, "these weights are on a GPU: set expert_scales before packing");
+    check_expert_scales(scales, shape());
+    const auto bank = std::make_shared<Bank>(*bank_);
+    bank->expert_scales.assign(scales.begin(), scales.end());
+    return PackedWeights(bank);
 }
 
 void PackedWeights::dequantize(int64_t expert, Matrix out, void* stream) const {

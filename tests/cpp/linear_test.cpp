@@ -35,6 +35,17 @@ TEST_P(Products, MatchAReferenceThatRoundsAlikeAtEveryTokenCount) {
     }
 }
 
+TEST_P(Products, TakeExpertScalesAfterPacking) {
+    const PackedWeights packed = random_weights("q4_0", {1, 38, 64}, rng_).pack(context());
+    const Floats x = gaussian(3 * 64, rng_), scale = {-4};
+    Floats wanted = run(Linear(packed, {context()}), x);
+    const PackedWeights scaled = packed.with_expert_scales(scale);
+    EXPECT_EQ(run(Linear(packed, {context()}), x), wanted);
+    for (float& value : wanted) value *= scale[0];
+    EXPECT_EQ(run(Linear(scaled, {context()}), x), wanted);
+    EXPECT_INVALID(packed.with_expert_scales(x), "expert_scales has 192");
+}
+
 TEST_P(Products, KeepTheirAccuracyWithOutlierChannels) {
     constexpr int64_t kCols = 4096;
     Floats x = gaussian(16 * kCols, rng_);
