@@ -12,13 +12,17 @@ CONFIGURE_FLAGS = $(if $(CUDA),-DMOEQ_CUDA=ON $(CUDA_ARCHITECTURES)) $(CMAKE_FLA
 GCC_OPENMP_HEADER = --extra-arg=-idirafter$(shell g++ -print-file-name=include) '--extra-arg=-D__malloc__(...)='
 CUDA_HEADERS = $(addprefix --extra-arg=-isystem,$(TOOLKIT)/include $(TOOLKIT)/include/cccl \
 	$(wildcard $(CURDIR)/.venv/lib/*/site-packages/cutlass_library/source/include))
-C_FILES = $(shell find bench cli examples include python src tests -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu')
+C_FILES = $(shell find bench cli examples include integrations python src tests -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu')
 
-.PHONY: build demo deps venv nvcc dev test sanitize lint format bench gpu-check gpu-kit clean
+.PHONY: build ggml-plugin demo deps venv nvcc dev test sanitize lint format bench gpu-check gpu-kit clean
 
 build: deps
 	cmake --preset release $(CONFIGURE_FLAGS)
 	cmake --build --preset release -j $(JOBS)
+
+# make ggml-plugin LLAMA_CPP=path/to/llama.cpp, or with no path for a pinned source.
+ggml-plugin: CONFIGURE_FLAGS += -DMOEQ_GGML_PLUGIN=ON "-DMOEQ_LLAMA_CPP=$(LLAMA_CPP)"
+ggml-plugin: build
 
 demo: build
 	build/release/moeq verify

@@ -1,6 +1,7 @@
 add_executable(moeq_cli
     bench.cpp
     ceilings.cpp
+    exec.cpp
     info.cpp
     inspect.cpp
     main.cpp
@@ -12,6 +13,8 @@ add_executable(moeq_cli
 )
 set_target_properties(moeq_cli PROPERTIES OUTPUT_NAME moeq RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_link_libraries(moeq_cli PRIVATE moeq_internal CLI11::CLI11 fmt::fmt-header-only nlohmann_json::nlohmann_json)
+file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_source_files_properties(exec.cpp PROPERTIES COMPILE_DEFINITIONS MOEQ_LIB_FROM_BIN="${lib_from_bin}")
 # None of this is hot, and its libraries are slow to optimize.
 target_compile_options(moeq_cli PRIVATE -O1)
 

@@ -77,10 +77,17 @@ struct BenchArguments {
     OperatorFlags flags;
 };
 
+struct ExecArguments {
+    std::string plugin;
+    char** command = nullptr;  ///< Ends with null.
+};
+
 Report info();
 Report inspect(const std::string& file);
 Report run(const RunArguments& arguments);
 Report verify(const VerifyArguments& arguments);
 Report bench(const BenchArguments& arguments);
+/// Becomes the program, or throws.
+Report exec(const ExecArguments& arguments);
 
 }  // namespace moeq::cli

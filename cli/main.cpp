@@ -90,6 +90,19 @@ void add_bench(CLI::App& command, BenchArguments& arguments) {
     add_operator_flags(command, arguments.flags);
 }
 
+/// The words that are moeq's own. After `exec` and its options the rest is another program's, and no parser may touch
+/// it.
+int count_own_words(int argc, char** argv) {
+    if (argc < 2 || argv[1] != std::string_view("exec")) return argc;
+    int count = 2;
+    while (count < argc && argv[count][0] == '-') {
+        const std::string_view word = argv[count++];
+        if (word == "--") break;
+        if (word == "--plugin" && count < argc) ++count;
+    }
+    return count;
+}
+
 int execute(int argc, char** argv) {
     CLI::App app("Runs the expert layers of quantized mixture-of-experts models.", "moeq");
     app.set_version_flag("--version", version());
@@ -113,9 +126,16 @@ int execute(int argc, char** argv) {
     add_run(*add_command("run", "Run one layer on an array", [&] { return run(to_run); }), to_run);
     add_verify(*add_command("verify", "Compare with float64", [&] { return verify(to_verify); }), to_verify);
     add_bench(*add_command("bench", "Time a layer", [&] { return bench(to_bench); }), to_bench);
+    const int own_words = count_own_words(argc, argv);
+    ExecArguments to_exec{.plugin = {}, .command = argv + own_words};
+    app.add_subcommand("exec", "Start a llama.cpp program with the plug-in: exec -- llama-server -m model.gguf")
+        ->callback([&] { exec(to_exec); })
+        ->add_option("--plugin", to_exec.plugin,
+                     "The folder of libggml-moeq.so (default: the one built with this command)")
+        ->envname("MOEQ_PLUGIN");
 
     try {
-        app.parse(argc, argv);
+        app.parse(own_words, argv);
     } catch (const CLI::ParseError& error) {
         return app.exit(error) == 0 ? 0 : kError;
     }

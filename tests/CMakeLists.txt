@@ -28,6 +28,10 @@ if(MOEQ_CUDA OR MOEQ_EMULATE_CUDA)
     add_subdirectory(cuda)
 endif()
 
+if(MOEQ_GGML_PLUGIN)
+    add_subdirectory(ggml)
+endif()
+
 add_executable(c_api_test c/c_api_test.c)
 target_link_libraries(c_api_test PRIVATE moeq)
 add_test(NAME c_api COMMAND c_api_test)

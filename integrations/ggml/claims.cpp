@@ -1,0 +1,92 @@
+#include "claims.hpp"
+
+#include <ggml-backend.h>
+
+#include <algorithm>
+
+#include "layer_pattern.hpp"
+#include "packed_buffer.hpp"
+#include "settings.hpp"
+#include "tensors.hpp"
+
+namespace moeq::plugin {
+namespace {
+
+/// Leaving ggml's CPU back end and returning takes some microseconds, which a smaller matrix does not win back.
+constexpr int64_t kLeastDenseWeights = 1 << 18;
+
+/// ggml sends large batches to a GPU, with the experts that they use, if the weights are in host memory in its own
+/// layout and the node would otherwise go to its CPU back end.
+bool a_gpu_wants(const ggml_tensor& node) {
+    for (size_t i = 0; i < ggml_backend_dev_count(); ++i) {
+        auto* device = ggml_backend_dev_get(i);
+        const auto type = ggml_backend_dev_type(device);
+        if ((type == GGML_BACKEND_DEVICE_TYPE_GPU || type == GGML_BACKEND_DEVICE_TYPE_IGPU) &&
+            ggml_backend_dev_offload_op(device, &node) && ggml_backend_dev_supports_op(device, &node)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+bool claims_product(const ggml_tensor& node) {
+    if (!can_multiply(node)) return false;
+    const ggml_tensor& weights = *node.src[0];
+    if (in_packed_buffer(weights)) return true;
+    return node.op == GGML_OP_MUL_MAT_ID && weights.buffer != nullptr && ggml_backend_buffer_is_host(weights.buffer) &&
+           ggml_backend_buffer_get_usage(weights.buffer) == GGML_BACKEND_BUFFER_USAGE_WEIGHTS && !a_gpu_wants(node);
+}
+
+/// Whether the node is a claimed product of experts, or follows from one by steps that a layer may have. The sum of
+/// the slots is the last such step, so norms and residuals stay with the host.
+bool is_in_layer(const ggml_tensor& node) {
+    switch (node.op) {
+        case GGML_OP_MUL_MAT_ID: return claims_product(node);
+        case GGML_OP_ADD: return node.src[1]->op == GGML_OP_VIEW && is_in_layer(*node.src[1]);
+        case GGML_OP_CONT: return node.src[0]->op == GGML_OP_VIEW && is_in_layer(*node.src[0]);
+        case GGML_OP_ADD_ID:
+        case GGML_OP_CLAMP:
+        case GGML_OP_GLU:
+        case GGML_OP_MUL:
+        case GGML_OP_SQR:
+        case GGML_OP_UNARY:
+        case GGML_OP_VIEW:
+            return node.src[0]->op != GGML_OP_ADD && node.src[0]->op != GGML_OP_CONT && is_in_layer(*node.src[0]);
+        default: return false;
+    }
+}
+
+}  // namespace
+
+bool can_multiply(const ggml_tensor& node) {
+    if (node.op != GGML_OP_MUL_MAT && node.op != GGML_OP_MUL_MAT_ID) return false;
+    const ggml_tensor& weights = *node.src[0];
+    const ggml_tensor& x = *node.src[1];
+    if (!is_usable_as_weights(weights) || dtype_of(x).value_or(DType::i32) == DType::i32 || is_packed(x) ||
+        node.type != GGML_TYPE_F32 || !ggml_is_contiguous(&node)) {
+        return false;
+    }
+    if (node.op == GGML_OP_MUL_MAT) return weights.ne[2] == 1;
+    return x.ne[1] == 1 || x.ne[1] == node.src[2]->ne[0];
+}
+
+bool wants_to_pack(const ggml_tensor& probe) {
+    if (!can_multiply(probe)) return false;
+    const Settings& settings = Settings::get();
+    const ggml_tensor& weights = *probe.src[0];
+    const bool pays = probe.op == GGML_OP_MUL_MAT_ID ? weights.ne[2] > 1
+                                                     : settings.dense && ggml_is_quantized(weights.type) &&
+                                                           ggml_nelements(&weights) >= kLeastDenseWeights;
+    return pays && (settings.repack ? *settings.repack : !a_gpu_wants(probe));
+}
+
+bool claims(const ggml_tensor& node) {
+    if (is_view_or_leaf(node)) return in_packed_buffer(node);
+    if (node.op == GGML_OP_MUL_MAT || node.op == GGML_OP_MUL_MAT_ID) return claims_product(node);
+    // Where these are not fused, ggml's CPU back end computes them.
+    return (is_in_layer(node) || expert_scales_read_by(node) != nullptr) &&
+           std::ranges::none_of(node.src, [](const ggml_tensor* source) { return source && is_packed(*source); }) &&
+           ggml_backend_dev_supports_op(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU), &node);
+}
+
+}  // namespace moeq::plugin

@@ -1,0 +1,19 @@
+#pragma once
+
+// Which weights and nodes the plug-in asks ggml for.
+
+#include <ggml.h>
+
+namespace moeq::plugin {
+
+/// Whether moeq's operators can compute this MUL_MAT or MUL_MAT_ID, wherever its tensors are.
+bool can_multiply(const ggml_tensor& node);
+
+/// For a model's loader, which asks about each weight with a node of 512 tokens that uses it.
+bool wants_to_pack(const ggml_tensor& probe);
+
+/// For the scheduler: the products whose weights are packed or can be read in place, and the nodes between and after
+/// them that belong to the same MoE layer. That puts a layer in one split, where it can be fused.
+bool claims(const ggml_tensor& node);
+
+}  // namespace moeq::plugin

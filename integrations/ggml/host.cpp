@@ -1,0 +1,53 @@
+#include "host.hpp"
+
+#include <ggml-backend-impl.h>
+#include <ggml-cpp.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <string_view>
+
+namespace moeq::plugin {
+namespace {
+
+/// Operations are numbered in order, and a new one moves all after it. These are the ones that the plug-in reads.
+bool operations_match() {
+#define MOEQ_NAMED(name) std::pair<ggml_op, std::string_view>(GGML_OP_##name, #name)
+    // In order, since ggml_op_name checks no bounds.
+    const std::pair<ggml_op, std::string_view> named[] = {
+        MOEQ_NAMED(ADD),       MOEQ_NAMED(ADD_ID),     MOEQ_NAMED(MUL),   MOEQ_NAMED(SQR),     MOEQ_NAMED(REPEAT),
+        MOEQ_NAMED(MUL_MAT),   MOEQ_NAMED(MUL_MAT_ID), MOEQ_NAMED(CONT),  MOEQ_NAMED(RESHAPE), MOEQ_NAMED(VIEW),
+        MOEQ_NAMED(TRANSPOSE), MOEQ_NAMED(GET_ROWS),   MOEQ_NAMED(CLAMP), MOEQ_NAMED(UNARY),   MOEQ_NAMED(GLU)};
+#undef MOEQ_NAMED
+    return std::ranges::all_of(named, [](const auto& op) { return ggml_op_name(op.first) == op.second; });
+}
+
+/// ggml adds members in the middle of its structs without a new version, which moves the members after them.
+bool structs_match() {
+    auto* type = ggml_backend_cpu_buffer_type();
+    const ggml_backend_buffer_ptr buffer(ggml_backend_buft_alloc_buffer(type, 256));
+    if (ggml_tensor_overhead() <= sizeof(ggml_tensor) || buffer->buft != type || buffer->size != 256) return false;
+    auto* device = ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
+    const ggml_backend_ptr backend(ggml_backend_dev_init(device, nullptr));
+    ggml_backend_buffer_type marked{};
+    marked.device = device;
+    return device->reg == ggml_backend_dev_backend_reg(device) && backend->device == device &&
+           device->reg->api_version == GGML_BACKEND_API_VERSION && ggml_backend_buft_get_device(&marked) == device;
+}
+
+}  // namespace
+
+std::optional<std::string> host_mismatch() {
+    const std::string advice = ". Build it against this program's source: make ggml-plugin LLAMA_CPP=FOLDER";
+    if (ggml_version() != std::string_view(MOEQ_GGML_VERSION)) {
+        return "the plug-in was built for ggml " MOEQ_GGML_VERSION ", and this program has " +
+               std::string(ggml_version()) + advice;
+    }
+    if (ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU) == nullptr) return "ggml has no CPU back end loaded";
+    if (operations_match() && structs_match()) return std::nullopt;
+    return "the plug-in was built for another revision of ggml " MOEQ_GGML_VERSION + advice;
+}
+
+void say(const std::string& text) { std::fprintf(stderr, "moeq: %s\n", text.c_str()); }
+
+}  // namespace moeq::plugin

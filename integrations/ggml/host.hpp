@@ -1,0 +1,14 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+namespace moeq::plugin {
+
+/// Why the ggml in this process differs from the one whose headers built the plug-in, if it does.
+std::optional<std::string> host_mismatch();
+
+/// One line on standard error. It does not go through ggml's log, which several hosts turn off.
+void say(const std::string& text);
+
+}  // namespace moeq::plugin

@@ -1,0 +1,142 @@
+#include "operators.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "packed_buffer.hpp"
+
+namespace moeq::plugin {
+namespace {
+
+/// A product may limit how far its activations are rounded. The numbers are those of `ggml_prec`, and the fourth
+/// parameter is 0 in revisions that lack this. Of two limits the smaller is the stricter.
+Precision precision_for(std::initializer_list<const ggml_tensor*> products) {
+    constexpr int kF32 = 10, kBf16 = 15, kF16 = 20, kAny = 1 << 30;
+    int limit = kAny;
+    for (const ggml_tensor* product : products) {
+        if (product->op_params[3] != 0) limit = std::min(limit, product->op_params[3]);
+    }
+    if (limit <= kF32) return Precision::f32;
+    if (limit <= kBf16) return Precision::bf16;
+    return limit <= kF16 ? Precision::f16 : Precision::automatic;
+}
+
+std::span<const float> floats_of(const ggml_tensor* tensor) {
+    if (tensor == nullptr) return {};
+    return {static_cast<const float*>(tensor->data), static_cast<size_t>(ggml_nelements(tensor))};
+}
+
+Operand operand_of(const ggml_tensor& weights, int part, std::span<const float> scales = {}) {
+    if (in_packed_buffer(weights)) return packed_weights(weights).at(part).with_expert_scales(scales);
+    Weights view = weights_in(weights, weights.data).at(part);
+    view.expert_scales = scales;
+    return view;
+}
+
+/// The projection's own rows of its bias.
+std::vector<float> bias_of(const ProjectionNodes& projection) {
+    const std::span<const float> all = floats_of(projection.bias);
+    const size_t stride = projection.product->ne[0];
+    const size_t rows = is_merged_gate_up(*projection.product->src[0]) ? stride / 2 : stride;
+    std::vector<float> bias;
+    for (size_t first = projection.part * rows; first < all.size(); first += stride) {
+        bias.insert(bias.end(), &all[first], &all[first] + rows);
+    }
+    return bias;
+}
+
+bool overlap(const ggml_tensor& a, const ggml_tensor& b) {
+    const auto *a_begin = static_cast<const char*>(a.data), *b_begin = static_cast<const char*>(b.data);
+    return a_begin < b_begin + ggml_nbytes(&b) && b_begin < a_begin + ggml_nbytes(&a);
+}
+
+}  // namespace
+
+/// All that an operator is built from. A graph's tensors are made anew for each batch, so it holds their contents'
+/// addresses and not theirs.
+class Operators::Key {
+  public:
+    Key(int threads, Precision precision) { add(threads, precision); }
+
+    void add(const auto&... values) { (text.append(reinterpret_cast<const char*>(&values), sizeof(values)), ...); }
+    void add_weights(const ggml_tensor& weights) { add(weights.data, weights.type, weights.ne); }
+    void add_projection(const ProjectionNodes& projection) {
+        add_weights(*projection.product->src[0]);
+        add(projection.part, floats_of(projection.scales), floats_of(projection.bias));
+    }
+
+    std::string text;
+};
+
+// Weights that are not packed by now belong to the host.
+Options Operators::options(Precision precision) const {
+    return {.context = Context::shared({.threads = threads_}), .precision = precision, .repack = false};
+}
+
+void Operators::forget_stale() {
+    const uint64_t changes = packed_totals().changes;
+    if (std::exchange(changes_seen_, changes) == changes) return;
+    linears_.clear();
+    experts_.clear();
+}
+
+void Operators::multiply(const ggml_tensor& node) {
+    const ggml_tensor& weights = *node.src[0];
+    const Precision precision = precision_for({&node});
+    Key key(threads_, precision);
+    key.add_weights(weights);
+    auto found = linears_.find(key.text);
+    if (found == linears_.end()) {
+        std::vector<Linear> parts{Linear(operand_of(weights, 0), options(precision))};
+        if (is_merged_gate_up(weights)) parts.emplace_back(operand_of(weights, 1), options(precision));
+        found = linears_.emplace(key.text, std::move(parts)).first;
+    }
+    const ConstMatrix x = x_.view(*node.src[1]);
+    Matrix y(static_cast<float*>(node.data), ggml_nrows(&node), found->second[0].shape().rows, node.ne[0]);
+    for (const Linear& part : found->second) {
+        if (node.op == GGML_OP_MUL_MAT) {
+            part(x, y);
+        } else {
+            part(x, ids_.view(*node.src[2]), y);
+        }
+        y.data = y.at(0, y.cols);
+    }
+}
+
+Experts Operators::make_experts(const LayerNodes& layer, Precision precision) const {
+    const auto operand = [](const ProjectionNodes& projection) {
+        return operand_of(*projection.product->src[0], projection.part, floats_of(projection.scales));
+    };
+    const std::vector<float> gate_bias = layer.gate ? bias_of(*layer.gate) : std::vector<float>();
+    const std::vector<float> up_bias = bias_of(layer.up), down_bias = bias_of(layer.down);
+    return {layer.gate ? std::optional(operand(*layer.gate)) : std::nullopt,
+            operand(layer.up),
+            operand(layer.down),
+            {layer.activation, gate_bias, up_bias, down_bias},
+            options(precision)};
+}
+
+void Operators::run(const LayerNodes& layer) {
+    const ggml_tensor &up = *layer.up.product, &output = *layer.output;
+    const Precision precision = precision_for({layer.gate.value_or(layer.up).product, &up, layer.down.product});
+    Key key(threads_, precision);
+    if (layer.gate) key.add_projection(*layer.gate);
+    key.add_projection(layer.up);
+    key.add_projection(layer.down);
+    key.add(layer.activation);
+    auto found = experts_.find(key.text);
+    if (found == experts_.end()) found = experts_.emplace(key.text, make_experts(layer, precision)).first;
+
+    // ggml takes the inputs to be dead by the time of the last node, and may have put the output anywhere over them.
+    const ggml_tensor& input = *up.src[1];
+    const bool is_in_place = input.data == output.data && input.type == output.type && ggml_is_contiguous(&input);
+    const ConstMatrix x = overlap(input, output) && !is_in_place ? x_.copy(input) : x_.view(input);
+    const ConstMatrix ids = ids_.copy(*up.src[2]);
+    if (layer.routing_weights == nullptr) ones_.resize(ids.rows * ids.cols, 1);
+    const void* weights = layer.routing_weights ? routing_weights_.copy(*layer.routing_weights).data : ones_.data();
+    found->second(x, {ids.data, DType::i32, ids.rows, layer.slots, ids.cols},
+                  {weights, DType::f32, ids.rows, layer.slots, ids.cols},
+                  {static_cast<float*>(output.data), output.ne[1], output.ne[0]});
+}
+
+}  // namespace moeq::plugin

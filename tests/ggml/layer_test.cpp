@@ -1,0 +1,269 @@
+// Every form of MoE layer that llama.cpp builds, through ggml's scheduler, against ggml's CPU back end in f32.
+
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <functional>
+#include <map>
+
+#include "host.hpp"
+
+namespace moeq::test {
+namespace {
+
+using testing::HasSubstr;
+using Tensor = ggml_tensor*;
+using Function = std::function<Tensor(ggml_context*, Tensor gate, Tensor up)>;
+
+constexpr int kHidden = 256, kInner = 96, kExperts = 7;
+constexpr float kLimit = 0.8F;
+
+struct Form {
+    const char* name;
+    Function function = ggml_swiglu_split;
+    bool fuses = true;
+    bool gate = true;
+    bool merged = false;
+    bool biases = false;
+    bool scales = false;
+    bool weight_first = false;
+    int selected = 3;
+    int summed = 3;
+    /// Does something with the down product besides.
+    std::function<void(ggml_context*, ggml_cgraph*, Tensor)> meddle = {};
+};
+
+/// What ggml's CPU back end would have been given, and what the plug-in is.
+enum class Place { dequantized, packed, host };
+
+class Layer {
+  public:
+    Layer(const Form& form, ggml_type type, Place place) : form_(form), type_(type), place_(place) {
+        if (form.merged) add_projection("gate_up", kHidden, 2 * kInner);
+        if (!form.merged) add_projection("gate", kHidden, kInner);
+        if (!form.merged) add_projection("up", kHidden, kInner);
+        add_projection("down", kInner, kHidden);
+        for (auto* context : {banks_.get(), vectors_.get()}) {
+            const bool packs = context == banks_.get() && place == Place::packed;
+            buffers_.emplace_back(ggml_backend_alloc_ctx_tensors_from_buft(
+                context, packs ? packed_type() : ggml_backend_cpu_buffer_type()));
+            ggml_backend_buffer_set_usage(buffers_.back().get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+        }
+        load(1);
+    }
+
+    void load(unsigned seed) {
+        for (const auto& [name, projection] : projections_) {
+            ggml_tensor* stored = ggml_new_tensor(vectors_.get(), type_, 3, projection.weights->ne);
+            const std::vector<uint8_t> bytes = random_bytes(*stored, ++seed);
+            std::vector<float> values(ggml_nelements(stored));
+            const bool decodes = projection.weights->type != type_;
+            if (decodes) ggml_get_type_traits(type_)->to_float(bytes.data(), values.data(), std::ssize(values));
+            set(projection.weights, decodes ? values.data() : static_cast<const void*>(bytes.data()));
+            set(projection.bias, gaussian(ggml_nelements(projection.bias), 0.5F, ++seed).data());
+            set(projection.scales, gaussian(kExperts, 1, ++seed).data());
+        }
+    }
+
+    std::vector<float> run(const std::vector<ggml_backend_t>& backends, int tokens) {
+        context_ = new_context();
+        auto* c = context_.get();
+        ggml_cgraph* graph = ggml_new_graph(c);
+        Tensor x = ggml_new_tensor_2d(c, GGML_TYPE_F32, kHidden, tokens);
+        Tensor order = ggml_new_tensor_2d(c, GGML_TYPE_I32, kExperts, tokens);
+        Tensor weights = ggml_new_tensor_3d(c, GGML_TYPE_F32, 1, form_.selected, tokens);
+        for (Tensor input : {x, order, weights}) ggml_set_input(input);
+        // Computed inputs die with their last use, so the output may be put over them.
+        Tensor live_x = ggml_scale(c, x, 1), live_weights = ggml_scale(c, weights, 1);
+        ids_ = ggml_view_2d(c, order, form_.selected, tokens, order->nb[1], 0);
+        ggml_build_forward_expand(graph, live_weights);
+        // ggml cannot allocate a graph in which everything is empty.
+        ggml_build_forward_expand(graph, ggml_arange(c, 0, 1, 1));
+        Tensor y = ggml_scale(c, build(graph, live_x, live_weights), 1);
+        ggml_build_forward_expand(graph, y);
+
+        std::vector<ggml_backend_t> list = backends;
+        const ggml_backend_sched_ptr scheduler(
+            ggml_backend_sched_new(list.data(), nullptr, std::ssize(list), GGML_DEFAULT_GRAPH_SIZE, false, true));
+        EXPECT_TRUE(ggml_backend_sched_alloc_graph(scheduler.get(), graph));
+        std::vector<int32_t> ids(ggml_nelements(order));
+        for (size_t i = 0; i < ids.size(); ++i) ids[i] = (i / kExperts * 3 + i * 2) % kExperts;
+        set(order, ids.data());
+        set(x, gaussian(ggml_nelements(x), 1, 100).data());
+        set(weights, gaussian(ggml_nelements(weights), 1, 101).data());
+        EXPECT_EQ(ggml_backend_sched_graph_compute(scheduler.get(), graph), GGML_STATUS_SUCCESS);
+        return contents<float>(y);
+    }
+
+  private:
+    struct Projection {
+        Tensor weights, bias, scales;
+    };
+
+    static void set(Tensor tensor, const void* data) { ggml_backend_tensor_set(tensor, data, 0, ggml_nbytes(tensor)); }
+
+    void add_projection(const std::string& name, int cols, int rows) {
+        const ggml_type type = place_ == Place::dequantized ? GGML_TYPE_F32 : type_;
+        Tensor weights = ggml_new_tensor_3d(banks_.get(), type, cols, rows, kExperts);
+        projections_[name] = {ggml_format_name(weights, "blk.0.ffn_%s_exps.weight", name.c_str()),
+                              ggml_new_tensor_2d(vectors_.get(), GGML_TYPE_F32, rows, kExperts),
+                              ggml_new_tensor_1d(vectors_.get(), GGML_TYPE_F32, kExperts)};
+    }
+
+    Tensor project(const std::string& name, Tensor x) {
+        auto* c = context_.get();
+        const Projection& projection = projections_.at(name);
+        Tensor y = ggml_mul_mat_id(c, projection.weights, x, ids_);
+        if (form_.scales) {
+            Tensor column = ggml_reshape_3d(c, projection.scales, 1, kExperts, 1);
+            y = ggml_mul(c, y, ggml_get_rows(c, ggml_repeat_4d(c, column, 1, kExperts, x->ne[2], 1), ids_));
+        }
+        return form_.biases ? ggml_add_id(c, y, projection.bias, ids_) : y;
+    }
+
+    Tensor build(ggml_cgraph* graph, Tensor x, Tensor weights) {
+        auto* c = context_.get();
+        const int64_t tokens = x->ne[1];
+        x = ggml_reshape_3d(c, x, kHidden, 1, tokens);
+        if (form_.weight_first) x = ggml_mul(c, ggml_repeat_4d(c, x, kHidden, form_.selected, tokens, 1), weights);
+        Tensor both = form_.merged ? project("gate_up", x) : nullptr;
+        const auto input = [&](const char* name, size_t half) {
+            if (both == nullptr) return project(name, x);
+            return ggml_view_3d(c, both, kInner, form_.selected, tokens, both->nb[1], both->nb[2], half * kInner * 4);
+        };
+        Tensor down = project("down", form_.function(c, form_.gate ? input("gate", 0) : nullptr, input("up", 1)));
+        if (form_.meddle) form_.meddle(c, graph, down);
+        Tensor rows = form_.weight_first ? down : ggml_mul(c, down, weights);
+        std::vector<Tensor> slots;
+        for (int slot = 0; slot < form_.summed; ++slot) {
+            slots.push_back(ggml_view_2d(c, rows, kHidden, tokens, rows->nb[2], slot * rows->nb[1]));
+            ggml_build_forward_expand(graph, slots.back());
+        }
+        Tensor sum = form_.summed == 1 ? ggml_cont(c, slots[0]) : slots[0];
+        for (int slot = 1; slot < form_.summed; ++slot) sum = ggml_add(c, sum, slots[slot]);
+        return sum;
+    }
+
+    Form form_;
+    ggml_type type_;
+    Place place_;
+    ggml_context_ptr banks_ = new_context(), vectors_ = new_context(), context_;
+    std::vector<ggml_backend_buffer_ptr> buffers_;
+    std::map<std::string, Projection> projections_;
+    Tensor ids_ = nullptr;
+};
+
+/// In llama.cpp's order.
+struct Backends {
+    ggml_backend_ptr computing{ggml_backend_dev_init(device("MOEQ"), nullptr)};
+    ggml_backend_ptr packed{ggml_backend_dev_init(device("MOEQ_PACKED"), nullptr)};
+    ggml_backend_ptr cpu{ggml_backend_dev_init(device("CPU"), nullptr)};
+
+    std::vector<ggml_backend_t> all() const { return {computing.get(), packed.get(), cpu.get()}; }
+    std::string close() {
+        testing::internal::CaptureStderr();
+        computing.reset();
+        return testing::internal::GetCapturedStderr();
+    }
+};
+
+double relative_l2(const std::vector<float>& got, const std::vector<float>& want) {
+    double error = 0, size = 0;
+    for (size_t i = 0; i < want.size(); ++i) {
+        error += std::pow(got.at(i) - want[i], 2);
+        size += std::pow(want[i], 2);
+    }
+    return std::sqrt(error / size);
+}
+
+Function ungated(Tensor (*function)(ggml_context*, Tensor)) {
+    return [function](ggml_context* c, Tensor /*gate*/, Tensor up) { return function(c, up); };
+}
+
+Tensor swiglu_oai(ggml_context* c, Tensor gate, Tensor up) { return ggml_swiglu_oai(c, gate, up, 1.702F, kLimit); }
+
+std::vector<Form> forms() {
+    return {
+        {"swiglu"},
+        {"geglu", ggml_geglu_split},
+        {"geglu_erf", ggml_geglu_erf_split},
+        {"reglu", ggml_reglu_split},
+        {"swiglu_clamp", [](auto* c, Tensor gate, Tensor up) { return ggml_swiglu_clamp(c, gate, up, kLimit); }},
+        {"clamped_after_silu",
+         [](auto* c, Tensor gate, Tensor up) {
+             return ggml_mul(c, ggml_clamp(c, ggml_silu(c, gate), -INFINITY, kLimit),
+                             ggml_clamp(c, up, -kLimit, kLimit));
+         }},
+        {.name = "silu", .function = ungated(ggml_silu), .gate = false},
+        {.name = "gelu", .function = ungated(ggml_gelu), .gate = false},
+        {.name = "relu2",
+         .function = ungated([](auto* c, Tensor up) { return ggml_sqr(c, ggml_relu(c, up)); }),
+         .gate = false},
+        {.name = "gpt_oss", .function = swiglu_oai, .biases = true},
+        {.name = "scales", .scales = true},
+        {.name = "merged", .merged = true},
+        {.name = "merged_with_all", .function = swiglu_oai, .merged = true, .biases = true, .scales = true},
+        {.name = "warm_up", .selected = kExperts},
+        {.name = "one_slot", .selected = 1, .summed = 1},
+        {.name = "llama4", .weight_first = true, .selected = 1, .summed = 1},
+        {.name = "two_slots_weighted_first", .fuses = false, .weight_first = true, .selected = 2, .summed = 2},
+        {.name = "unknown_function",
+         .function = ggml_geglu_quick_split,
+         .fuses = false,
+         .merged = true,
+         .scales = true},
+        {.name = "down_is_an_output",
+         .fuses = false,
+         .biases = true,
+         .meddle = [](auto*, auto*, Tensor down) { ggml_set_output(down); }},
+        {.name = "down_is_read_twice",
+         .fuses = false,
+         .meddle = [](auto* c, auto* graph, Tensor down) { ggml_build_forward_expand(graph, ggml_neg(c, down)); }},
+    };
+}
+
+class Forms : public testing::TestWithParam<Form> {};
+
+TEST_P(Forms, MatchGgmlAndFuseWhereTheyCan) {
+    // ggml's GELU comes from a table of f16.
+    for (const auto& [type, limit] : {std::pair(GGML_TYPE_F32, 5e-4), {GGML_TYPE_Q4_1, 2e-2}}) {
+        for (const Place place : {Place::packed, Place::host}) {
+            Backends backends;
+            Layer reference(GetParam(), type, Place::dequantized), layer(GetParam(), type, place);
+            for (const int tokens : {1, 0, 37}) {
+                const std::vector<float> got = layer.run(backends.all(), tokens);
+                if (tokens != 0) {
+                    EXPECT_LT(relative_l2(got, reference.run({backends.cpu.get()}, tokens)), limit);
+                }
+            }
+            EXPECT_THAT(backends.close(),
+                        HasSubstr(GetParam().fuses ? "ran 2 fused layers, 0 unfused products of experts, 0 dense "
+                                                     "products and 0 other nodes"
+                                                   : "ran 0 fused layers"));
+        }
+    }
+}
+
+INSTANTIATE_TEST_SUITE_P(Plugin, Forms, testing::ValuesIn(forms()), [](const auto& info) { return info.param.name; });
+
+TEST(Plugin, SeesWeightsThatAreWrittenAgain) {
+    const Backends backends;
+    const Form form{.name = "", .biases = true, .scales = true};
+    Layer reference(form, GGML_TYPE_Q8_0, Place::dequantized), layer(form, GGML_TYPE_Q8_0, Place::packed);
+    for (const unsigned seed : {10, 20}) {
+        reference.load(seed);
+        layer.load(seed);
+        EXPECT_LT(relative_l2(layer.run(backends.all(), 5), reference.run({backends.cpu.get()}, 5)), 2e-2);
+    }
+}
+
+TEST(Plugin, KeepsToTheRoundingThatAProductAllows) {
+    const Backends backends;
+    const Form form{.name = "", .meddle = [](auto*, auto*, Tensor down) { ggml_prec_set_src(down, GGML_PREC_F32, 1); }};
+    EXPECT_LT(relative_l2(Layer(form, GGML_TYPE_Q4_0, Place::packed).run(backends.all(), 5),
+                          Layer(form, GGML_TYPE_Q4_0, Place::dequantized).run({backends.cpu.get()}, 5)),
+              1e-5);
+}
+
+}  // namespace
+}  // namespace moeq::test

@@ -1,0 +1,87 @@
+// Runs batches of fixed tokens through a model, and writes every token's logits. Like llama-server, it never asks
+// llama.cpp to look for plug-ins.
+
+#include <ggml-backend.h>
+#include <llama-cpp.h>
+
+#include <CLI/CLI.hpp>
+#include <fstream>
+#include <iostream>
+
+namespace {
+
+struct Arguments {
+    std::string model, output, backend, lora;
+    std::vector<int> batches = {40, 1, 3};
+    bool cpu_moe = false, no_mmap = false, watch = false;
+};
+
+llama_model_ptr load(const Arguments& arguments) {
+    const llama_model_tensor_buft_override overrides[] = {{"_exps", ggml_backend_cpu_buffer_type()}, {}};
+    llama_model_params parameters = llama_model_default_params();
+    if (arguments.cpu_moe) parameters.tensor_buft_overrides = overrides;
+    if (arguments.no_mmap) parameters.load_mode = LLAMA_LOAD_MODE_NONE;
+    llama_model_ptr model(llama_model_load_from_file(arguments.model.c_str(), parameters));
+    if (!model) throw std::runtime_error("the model did not load");
+    return model;
+}
+
+void run(const Arguments& arguments) {
+    llama_log_set(
+        [](ggml_log_level level, const char* text, void*) { std::cerr << (level == GGML_LOG_LEVEL_ERROR ? text : ""); },
+        nullptr);
+    if (!arguments.backend.empty()) ggml_backend_load(arguments.backend.c_str());
+    llama_backend_init();
+    const llama_model_ptr model = load(arguments);
+    llama_context_params parameters = llama_context_default_params();
+    parameters.n_ctx = 256;
+    parameters.n_threads = 1;
+    parameters.n_threads_batch = 2;
+    if (arguments.watch) {
+        // As llama-imatrix does.
+        parameters.cb_eval = [](ggml_tensor* node, bool ask, void*) { return !ask || node->op == GGML_OP_MUL_MAT_ID; };
+    }
+    const llama_context_ptr context(llama_init_from_model(model.get(), parameters));
+    if (!arguments.lora.empty()) {
+        llama_adapter_lora* adapter = llama_adapter_lora_init(model.get(), arguments.lora.c_str());
+        if (adapter == nullptr) throw std::runtime_error("the adapter did not load");
+        float scale = 1;
+        llama_set_adapters_lora(context.get(), &adapter, 1, &scale);
+    }
+
+    const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model.get()));
+    std::ofstream output(arguments.output, std::ios::binary);
+    llama_pos position = 0;
+    for (const int count : arguments.batches) {
+        const llama_batch_ext_ptr batch(llama_batch_ext_init(context.get()));
+        for (int i = 0; i < count; ++i, ++position) {
+            llama_batch_ext_add_token(batch.get(), 0, position * 37 % vocabulary);
+            llama_batch_ext_set_pos(batch.get(), i, &position);
+            llama_batch_ext_set_output_logits(batch.get(), i, true);
+        }
+        if (llama_process(context.get(), LLAMA_PROCESS_TYPE_DECODE, batch.get()) != 0) {
+            throw std::runtime_error("a batch failed");
+        }
+        output.write(reinterpret_cast<const char*>(llama_get_logits(context.get())), int64_t{4} * count * vocabulary);
+    }
+}
+
+}  // namespace
+
+int main(int argc, char** argv) try {
+    Arguments arguments;
+    CLI::App app;
+    app.add_option("model", arguments.model)->required();
+    app.add_option("output", arguments.output)->required();
+    app.add_option("--backend", arguments.backend, "Another back end to load");
+    app.add_option("--lora", arguments.lora);
+    app.add_option("--batches", arguments.batches, "Tokens in each")->delimiter(',');
+    app.add_flag("--cpu-moe", arguments.cpu_moe);
+    app.add_flag("--no-mmap", arguments.no_mmap);
+    app.add_flag("--watch", arguments.watch, "Stop the graph after each product of experts");
+    app.parse(argc, argv);
+    run(arguments);
+} catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+}

@@ -1,0 +1,165 @@
+"""The plug-in in a real llama.cpp. tests/ggml has the programs, and tests of single layers and of the buffer."""
+
+import collections
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import moeq
+from llama_models import SMALL, TOKENS, write_lora, write_model
+from models import NOT_IN_GGUF
+
+LAYERS = SMALL.layers
+BATCHES = 3  # as run_model has by default
+ACTIVE = rf"moeq: active \({moeq.__version__}, {moeq.isas()[0]}\): "
+
+
+@dataclass
+class Run:
+    logits: np.ndarray
+    log: str
+
+    def counts(self):
+        """Fused layers, unfused products of experts, and dense products."""
+        found = re.search(r"ran (\d+) fused layers, (\d+) unfused products of experts, (\d+) dense", self.log)
+        return tuple(map(int, found.groups())) if found else (0, 0, 0)
+
+    def on_gpu(self):
+        """Bytes moved, and products of experts."""
+        return tuple(map(int, re.search(r"mock GPU: (\d+) bytes moved, (\d+) products", self.log).groups()))
+
+    def agrees_with(self, other):
+        """Both round their activations, which sends a few tokens to other experts."""
+        errors = np.linalg.norm(self.logits - other.logits, axis=1) / np.linalg.norm(other.logits, axis=1)
+        return np.quantile(errors, 0.75) < 0.03 and np.median(errors[-4:]) < 0.03
+
+
+@pytest.fixture(scope="module")
+def programs(build_dir):
+    if not (build_dir / "moeq-ggml").exists():
+        pytest.skip("needs a build with MOEQ_GGML_PLUGIN")
+    return build_dir / "tests/ggml"
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("llama") / "qwen.gguf")
+
+
+@pytest.fixture
+def run(build_dir, programs, tmp_path):
+    def run(model, *arguments, start=(build_dir / "moeq", "exec", "--"), **environment):
+        command = [*start, programs / "run_model", model, tmp_path / "logits", *arguments]
+        environment = {**os.environ, "MOEQ_VERBOSE": "1", **environment}
+        done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, env=environment)
+        assert done.returncode == 0, done.stderr
+        log = re.sub(r"(?m)^register_.*\n", "", done.stderr)  # ggml's, in a build with assertions
+        return Run(np.fromfile(tmp_path / "logits", np.float32).reshape(-1, len(TOKENS)), log)
+
+    return run
+
+
+@pytest.mark.parametrize("operation", ["MUL_MAT", "MUL_MAT_ID"])
+def test_ggmls_own_tests_pass_on_packed_weights_in_every_format(cli, programs, operation):
+    small = r"m=\d\d?,n=\d\d?,k=\d\d?\d?,"  # ggml takes many minutes to quantize the others
+    done = cli("exec", programs / "test-backend-ops", "-b", "MOEQ_PACKED", "-o", operation, "-p", small)
+    passed = collections.Counter(re.findall(rf"{operation}\(type_a=(\w+),.*OK", done.stdout))
+    # ggml has no product with these two as weights.
+    formats = set(moeq.formats()) - {*NOT_IN_GGUF, "q8_1", "q8_k"}
+    assert {name.lower() for name in passed} == formats
+    assert "FAIL" not in done.stdout
+
+
+@pytest.mark.parametrize("arguments", [(), ("--no-mmap",), ("--cpu-moe",)])
+def test_a_model_takes_one_fused_call_for_each_layer(run, qwen, arguments):
+    ours = run(qwen, *arguments)
+    assert ours.counts() == (LAYERS * BATCHES, 0, 4 * LAYERS * BATCHES)
+    assert ours.agrees_with(run(qwen, start=()))
+    assert re.fullmatch(ACTIVE + r"it packed 6 tensors of experts and 8 dense ones, \d+ MiB\nmoeq: ran .*\n", ours.log)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [{"architecture": "gpt-oss", "formats": ["mxfp4"] * 3}, {"formats": ("iq3_xxs", "q5_0", "f16"), "scales": True}],
+)
+def test_biases_and_expert_scales_are_fused(run, tmp_path, kind):
+    model = write_model(tmp_path / "model.gguf", **kind)
+    ours = run(model)
+    assert ours.counts()[:2] == (LAYERS * BATCHES, 0)
+    assert ours.agrees_with(run(model, start=()))
+
+
+def test_a_graph_that_is_watched_runs_unfused(run, qwen):
+    ours = run(qwen, "--watch")
+    assert ours.counts()[:2] == (0, 3 * LAYERS * BATCHES)
+    assert ours.agrees_with(run(qwen, start=()))
+
+
+def test_an_adapter_applies(run, qwen, tmp_path):
+    lora = ("--lora", write_lora(tmp_path / "lora.gguf"))
+    ours = run(qwen, *lora)
+    assert ours.counts()[:2] == ((LAYERS - 1) * BATCHES, 5 * BATCHES)
+    assert ours.agrees_with(run(qwen, *lora, start=()))
+    assert not ours.agrees_with(run(qwen, start=()))
+
+
+@pytest.mark.parametrize("architecture", ["qwen3moe", "gpt-oss"])
+@pytest.mark.parametrize("batches", ["40", "1", "40,1,3"])
+def test_a_gpu_keeps_its_large_batches_and_moves_no_more(run, programs, tmp_path, architecture, batches):
+    model = write_model(tmp_path / "model.gguf", architecture)
+    arguments = (model, "--cpu-moe", "--backend", programs / "libmock_gpu.so", "--batches", batches)
+    ours, stock = run(*arguments), run(*arguments, start=())
+    large = batches.count("40")
+    assert ours.on_gpu()[1] == stock.on_gpu()[1] == 3 * LAYERS * large
+    assert ours.on_gpu()[0] <= stock.on_gpu()[0]
+    assert ours.counts()[:2] == (LAYERS * (len(batches.split(",")) - large), 0)
+    assert ours.agrees_with(stock)
+    assert re.match(ACTIVE + "it packed no experts", ours.log)
+
+
+def test_settings_choose_what_is_packed(run, programs, qwen):
+    stock = run(qwen, start=())
+    beside_gpu = run(qwen, "--cpu-moe", "--backend", programs / "libmock_gpu.so", MOEQ_REPACK="1")
+    assert (beside_gpu.counts()[0], beside_gpu.on_gpu()[1]) == (LAYERS * BATCHES, 0)
+    experts_only = run(qwen, MOEQ_DENSE="0")
+    assert experts_only.counts() == (LAYERS * BATCHES, 0, 0)
+    assert beside_gpu.agrees_with(stock) and experts_only.agrees_with(stock)
+    assert "it packed no experts" in run(qwen, MOEQ_REPACK="0").log
+
+
+@pytest.mark.parametrize(
+    ("environment", "reason"),
+    [
+        ({"OTHER_GGML_VERSION": "0.9.4"}, "built for ggml 1.0.0, and this program has 0.9.4"),
+        ({"OTHER_GGML_VERSION": "1.0.0"}, "another revision of ggml"),
+        ({"MOEQ_REPACK": "yes"}, "MOEQ_REPACK must be 0 or 1"),
+        ({"MOEQ_ISA": "z80"}, "z80"),
+    ],
+)
+def test_a_host_that_cannot_be_served_gets_one_line_and_runs_as_before(run, programs, qwen, environment, reason):
+    if "OTHER_GGML_VERSION" in environment:
+        environment = {**environment, "LD_PRELOAD": str(programs / "libother_ggml.so")}
+    ours = run(qwen, **environment)
+    assert re.fullmatch(rf"moeq: not active: .*{re.escape(reason)}.*\n", ours.log)
+    assert np.array_equal(ours.logits, run(qwen, start=()).logits)
+
+
+def test_exec_reaches_through_a_script_and_takes_a_folder_with_spaces(run, build_dir, qwen, tmp_path):
+    folder = shutil.copytree(build_dir / "moeq-ggml", tmp_path / "où est moeq")
+    ours = run(qwen, start=(build_dir / "moeq", "exec", "--plugin", folder, "sh", "-c", '"$@"; true', "sh"))
+    assert ours.log.startswith("moeq: not active in sh,")
+    assert ours.counts()[0] == LAYERS * BATCHES
+
+
+@pytest.mark.usefixtures("programs")
+def test_exec_passes_everything_on_and_names_what_is_missing(cli, tmp_path):
+    echoed = cli("exec", "--", "sh", "-c", 'printf "%s|" "$@"; exit 7', "sh", "--help", "", "[a,b]", "--", status=7)
+    assert echoed.stdout == "--help||[a,b]|--|"
+    assert "cannot run 'no-such-program'" in cli("exec", "no-such-program", status=2).stderr
+    assert "make ggml-plugin" in cli("exec", "--plugin", tmp_path, "true", status=2).stderr
+    assert "program" in cli("exec", status=2).stderr
