@@ -10,6 +10,7 @@
 #include "moeq/layer.hpp"
 #include "moeq/linear.hpp"
 #include "moeq/matrix.hpp"
+#include "moeq/memory.hpp"
 #include "moeq/options.hpp"
 #include "moeq/quantize.hpp"
 #include "moeq/router.hpp"

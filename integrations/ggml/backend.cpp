@@ -13,7 +13,7 @@
 namespace moeq::plugin {
 namespace {
 
-/// Once for each model, when it first runs.
+/// When a graph first runs, and again if other weights have been packed since.
 void announce() {
     static std::atomic<uint64_t> announced = -1;
     const PackedTotals& totals = packed_totals();
@@ -24,6 +24,7 @@ void announce() {
         taken = fmt::format("it packed {} tensors of experts and {} dense ones, {} MiB", totals.expert_tensors.load(),
                             totals.dense_tensors.load(), totals.bytes >> 20);
     }
+    if (!host_has_openmp()) taken += ". This llama.cpp lacks OpenMP, so its threads compete with moeq's: pass --poll 0";
     say(fmt::format("active ({}, {}): {}", version(), Context().isa(), taken));
 }
 

@@ -3,7 +3,10 @@
 #include <ggml-backend.h>
 
 #include <algorithm>
+#include <mutex>
+#include <string_view>
 
+#include "host.hpp"
 #include "layer_pattern.hpp"
 #include "packed_buffer.hpp"
 #include "settings.hpp"
@@ -27,6 +30,10 @@ bool a_gpu_wants(const ggml_tensor& node) {
         }
     }
     return false;
+}
+
+bool reads_packed(const ggml_tensor& node) {
+    return std::ranges::any_of(node.src, [](const ggml_tensor* source) { return source && is_packed(*source); });
 }
 
 bool claims_product(const ggml_tensor& node) {
@@ -84,9 +91,21 @@ bool claims(const ggml_tensor& node) {
     if (is_view_or_leaf(node)) return in_packed_buffer(node);
     if (node.op == GGML_OP_MUL_MAT || node.op == GGML_OP_MUL_MAT_ID) return claims_product(node);
     // Where these are not fused, ggml's CPU back end computes them.
-    return (is_in_layer(node) || expert_scales_read_by(node) != nullptr) &&
-           std::ranges::none_of(node.src, [](const ggml_tensor* source) { return source && is_packed(*source); }) &&
+    return (is_in_layer(node) || expert_scales_read_by(node) != nullptr) && !reads_packed(node) &&
            ggml_backend_dev_supports_op(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU), &node);
+}
+
+void advise_on(const ggml_tensor& node) {
+    static std::once_flag of_unpacking, of_repacked_experts;
+    if (reads_packed(node)) {
+        std::call_once(of_unpacking, say,
+                       std::string("packed weights are unpacked for every ") + ggml_op_name(node.op) +
+                           " of this model, which is slow. Try MOEQ_DENSE=0");
+    } else if (node.op == GGML_OP_MUL_MAT_ID && node.src[0]->buffer != nullptr &&
+               ggml_backend_buffer_name(node.src[0]->buffer) == std::string_view("CPU_REPACK")) {
+        std::call_once(of_repacked_experts, say,
+                       "llama.cpp repacked experts itself, and runs those. Set MOEQ_REPACK=1, or pass --no-repack");
+    }
 }
 
 }  // namespace moeq::plugin

@@ -16,4 +16,7 @@ bool wants_to_pack(const ggml_tensor& probe);
 /// them that belong to the same MoE layer. That puts a layer in one split, where it can be fused.
 bool claims(const ggml_tensor& node);
 
+/// For a node that is not claimed: tells the user, once, if that costs speed that a setting would win back.
+void advise_on(const ggml_tensor& node);
+
 }  // namespace moeq::plugin

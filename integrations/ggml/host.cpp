@@ -48,6 +48,14 @@ std::optional<std::string> host_mismatch() {
     return "the plug-in was built for another revision of ggml " MOEQ_GGML_VERSION + advice;
 }
 
+bool host_has_openmp() {
+    auto* registry = ggml_backend_dev_backend_reg(ggml_backend_dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU));
+    void* list = ggml_backend_reg_get_proc_address(registry, "ggml_backend_get_features");
+    const ggml_backend_feature* feature = reinterpret_cast<ggml_backend_get_features_t>(list)(registry);
+    while (feature->name != nullptr && feature->name != std::string_view("OPENMP")) ++feature;
+    return feature->name != nullptr;
+}
+
 void say(const std::string& text) { std::fprintf(stderr, "moeq: %s\n", text.c_str()); }
 
 }  // namespace moeq::plugin

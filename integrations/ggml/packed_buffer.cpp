@@ -1,5 +1,6 @@
 #include "packed_buffer.hpp"
 
+#include <fmt/core.h>
 #include <ggml-backend-impl.h>
 #include <sys/mman.h>
 
@@ -7,7 +8,11 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <utility>
 
+#include "host.hpp"
+#include "moeq/memory.hpp"
+#include "settings.hpp"
 #include "source_pages.hpp"
 #include "tensors.hpp"
 
@@ -150,6 +155,13 @@ Bytes range_of(const ggml_tensor* tensor, size_t offset, size_t size) {
 }
 
 ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t size) {
+    if (const auto spare = spare_memory(); spare && std::cmp_greater(size, *spare) && !Settings::get().repack) {
+        say(
+            fmt::format("packed weights need {} MiB, and {} MiB are available. To run from the file, set MOEQ_REPACK=0 "
+                        "and pass --no-repack",
+                        size >> 20, *spare >> 20));
+        return nullptr;
+    }
     void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory == MAP_FAILED) return nullptr;
     ggml_backend_buffer_i calls{};

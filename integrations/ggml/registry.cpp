@@ -63,7 +63,11 @@ std::array<ggml_backend_device, 2> make_devices(ggml_backend_reg_t registry) {
     computing.iface.get_name = [](ggml_backend_dev_t) { return "MOEQ"; };
     computing.iface.get_description = [](ggml_backend_dev_t) { return "moeq's CPU kernels"; };
     computing.iface.get_buffer_type = [](ggml_backend_dev_t) { return ggml_backend_cpu_buffer_type(); };
-    computing.iface.supports_op = [](ggml_backend_dev_t, const ggml_tensor* node) { return claims(*node); };
+    computing.iface.supports_op = [](ggml_backend_dev_t, const ggml_tensor* node) {
+        const bool claimed = claims(*node);
+        if (!claimed) advise_on(*node);
+        return claimed;
+    };
     packed.iface.get_name = [](ggml_backend_dev_t) { return "MOEQ_PACKED"; };
     packed.iface.get_description = [](ggml_backend_dev_t) { return "moeq's packed weights"; };
     packed.iface.get_buffer_type = packed_buffer_type;

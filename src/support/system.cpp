@@ -11,6 +11,7 @@
 #include <string>
 #include <thread>
 
+#include "moeq/memory.hpp"
 #include "support/arithmetic.hpp"
 #include "support/errors.hpp"
 
@@ -121,5 +122,7 @@ std::optional<int64_t> available_memory(const fs::path& root) {
     }
     return std::max<int64_t>(available, 0);
 }
+
+std::optional<int64_t> spare_memory() { return available_memory(); }
 
 }  // namespace moeq

@@ -85,6 +85,13 @@ TEST(PackedBuffer, ActsAsPlainMemoryUnderPartialReadsAndWrites) {
     for (const ggml_tensor* tensor : model.tensors) EXPECT_THAT(contents(tensor), testing::Each(9));
 }
 
+TEST(PackedBuffer, RefusesMoreThanTheMachineHas) {
+    auto* type = packed_type();
+    testing::internal::CaptureStderr();
+    EXPECT_EQ(ggml_backend_buft_alloc_buffer(type, size_t{1} << 45), nullptr);
+    EXPECT_THAT(testing::internal::GetCapturedStderr(), testing::ContainsRegex("need 33554432 MiB.*MOEQ_REPACK=0"));
+}
+
 TEST(PackedBuffer, KeepsOneCopyAndReleasesOnlyPagesThatAFileHolds) {
     std::mt19937 random(3);
     const Model model(GGML_TYPE_Q8_0, 2000);

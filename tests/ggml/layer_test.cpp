@@ -36,6 +36,11 @@ struct Form {
 /// What ggml's CPU back end would have been given, and what the plug-in is.
 enum class Place { dequantized, packed, host };
 
+ggml_backend_sched_ptr schedule(std::vector<ggml_backend_t> backends) {
+    return ggml_backend_sched_ptr(
+        ggml_backend_sched_new(backends.data(), nullptr, std::ssize(backends), GGML_DEFAULT_GRAPH_SIZE, false, true));
+}
+
 class Layer {
   public:
     Layer(const Form& form, ggml_type type, Place place) : form_(form), type_(type), place_(place) {
@@ -82,9 +87,7 @@ class Layer {
         Tensor y = ggml_scale(c, build(graph, live_x, live_weights), 1);
         ggml_build_forward_expand(graph, y);
 
-        std::vector<ggml_backend_t> list = backends;
-        const ggml_backend_sched_ptr scheduler(
-            ggml_backend_sched_new(list.data(), nullptr, std::ssize(list), GGML_DEFAULT_GRAPH_SIZE, false, true));
+        const ggml_backend_sched_ptr scheduler = schedule(backends);
         EXPECT_TRUE(ggml_backend_sched_alloc_graph(scheduler.get(), graph));
         std::vector<int32_t> ids(ggml_nelements(order));
         for (size_t i = 0; i < ids.size(); ++i) ids[i] = (i / kExperts * 3 + i * 2) % kExperts;
@@ -255,6 +258,28 @@ TEST(Plugin, SeesWeightsThatAreWrittenAgain) {
         layer.load(seed);
         EXPECT_LT(relative_l2(layer.run(backends.all(), 5), reference.run({backends.cpu.get()}, 5)), 2e-2);
     }
+}
+
+TEST(Plugin, UnpacksWeightsForOtherOperationsAndSaysSo) {
+    const Backends backends;
+    const ggml_context_ptr weights = new_context(), context = new_context();
+    Tensor table = ggml_new_tensor_2d(weights.get(), GGML_TYPE_Q8_0, 64, 40);
+    const ggml_backend_buffer_ptr buffer(ggml_backend_alloc_ctx_tensors_from_buft(weights.get(), packed_type()));
+    ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    const std::vector<uint8_t> bytes = random_bytes(*table, 1);
+    ggml_backend_tensor_set(table, bytes.data(), 0, bytes.size());
+
+    auto* c = context.get();
+    Tensor row = ggml_get_rows(c, table, ggml_cast(c, ggml_arange(c, 33, 34, 1), GGML_TYPE_I32));
+    ggml_cgraph* graph = ggml_new_graph(c);
+    ggml_build_forward_expand(graph, row);
+    const ggml_backend_sched_ptr scheduler = schedule(backends.all());
+    testing::internal::CaptureStderr();
+    EXPECT_EQ(ggml_backend_sched_graph_compute(scheduler.get(), graph), GGML_STATUS_SUCCESS);
+    EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("unpacked for every GET_ROWS"));
+    std::vector<float> wanted(64);
+    ggml_get_type_traits(table->type)->to_float(&bytes[33 * table->nb[1]], wanted.data(), 64);
+    EXPECT_EQ(contents<float>(row), wanted);
 }
 
 TEST(Plugin, KeepsToTheRoundingThatAProductAllows) {

@@ -129,7 +129,10 @@ def test_settings_choose_what_is_packed(run, programs, qwen):
     experts_only = run(qwen, MOEQ_DENSE="0")
     assert experts_only.counts() == (LAYERS * BATCHES, 0, 0)
     assert beside_gpu.agrees_with(stock) and experts_only.agrees_with(stock)
-    assert "it packed no experts" in run(qwen, MOEQ_REPACK="0").log
+    unpacked = run(qwen, MOEQ_REPACK="0")
+    assert "it packed no experts" in unpacked.log
+    # Whether llama.cpp repacks them depends on the processor.
+    assert (unpacked.counts()[0] == 0) == ("repacked experts itself" in unpacked.log)
 
 
 @pytest.mark.parametrize(
