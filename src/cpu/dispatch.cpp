@@ -60,9 +60,11 @@ std::vector<const Path*> runnable_paths() {
 
 Tuning tuning() {
 #ifdef __x86_64__
-    if (__builtin_cpu_is("intel")) return {.two_streams = true, .cheap_stream_tokens = 12};
+    if (__builtin_cpu_is("intel")) return {.prefetch = {.two_streams = true}, .cheap_stream_tokens = 12};
+    if (__builtin_cpu_is("amdfam19h"))
+        return {.prefetch = {.second_level_only = true}, .cheap_stream_tokens = INT32_MAX};
 #endif
-    return {.two_streams = false, .cheap_stream_tokens = INT32_MAX};
+    return {.prefetch = {}, .cheap_stream_tokens = INT32_MAX};
 }
 
 const Path& choose_path(std::string_view name) {

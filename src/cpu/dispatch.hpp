@@ -15,7 +15,7 @@ const Path& choose_path(std::string_view name);
 
 /// What differs between the makers of CPUs, and changes no result.
 struct Tuning {
-    bool two_streams;  ///< For the Prefetcher.
+    PrefetchStyle prefetch;
     /// ProductKernel::stream_tokens for cheap codes. AMD's cores decode them on pipes that the multiplies leave free;
     /// Intel's have two pipes for everything.
     int cheap_stream_tokens;

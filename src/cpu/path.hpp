@@ -79,9 +79,9 @@ struct PanelProduct {
     const Panel& next;  ///< What this thread will probably read next.
     const void* const* tokens;
     int count;
-    bool expand;       ///< The tiled kernel, not the streaming one. Both give the same bits.
-    bool two_streams;  ///< For the Prefetcher.
-    PackBlocks pack;   ///< For a panel that is not packed.
+    bool expand;  ///< The tiled kernel, not the streaming one. Both give the same bits.
+    PrefetchStyle prefetch;
+    PackBlocks pack;  ///< For a panel that is not packed.
     TileRow* out;
 };
 

@@ -28,7 +28,7 @@ class Projection {
                   TileRow* out) const {
         const bool expand = expands(count);
         (by_rows_ && !expand ? kernel_->multiply_rows
-                             : kernel_->multiply)({panel, next, tokens, count, expand, two_streams_, pack_, out});
+                             : kernel_->multiply)({panel, next, tokens, count, expand, prefetch_, pack_, out});
         if (!bank_->expert_scales.empty()) scale(bank_->expert_scales[expert], count, out);
     }
     std::string explain(int64_t tokens) const;
@@ -48,7 +48,7 @@ class Projection {
     Kernel family_;
     int stream_tokens_;
     bool by_rows_;
-    bool two_streams_ = tuning().two_streams;
+    PrefetchStyle prefetch_ = tuning().prefetch;
 };
 
 }  // namespace moeq::cpu

@@ -103,7 +103,7 @@ void pack_panel(const Panel& source, uint8_t* out) {
     constexpr int kMost = kChunkBlocks<F>;
     const auto blocks = static_cast<int>(ceil_div(source.cols, F::kBlockCols));
     const int64_t bytes = source.source_bytes();
-    Prefetcher next_panel(source.data + bytes, bytes, pack_ticks<F>(blocks), false);
+    Prefetcher next_panel(source.data + bytes, bytes, pack_ticks<F>(blocks), {});
     for (int first = 0; first < blocks; first += kMost, out += kMost * F::kBlockBytes * kPanelRows) {
         pack_blocks<Isa, F>(source, first, smaller(kMost, blocks - first), out, next_panel);
     }

@@ -75,12 +75,12 @@ struct PanelKernel {
     /// A packed panel is read in order, and then the next: what to fetch during the chunk that starts at block `first`.
     MOEQ_INLINE static Prefetcher later_chunk(const PanelProduct& job, int first, int blocks) {
         const int end = round_up(blocks, kChunkBlocks);
-        const int lead = round_up(ceil_div(Prefetcher::lead(job.two_streams), kPackedBlockBytes), kChunkBlocks);
+        const int lead = round_up(ceil_div(Prefetcher::lead(job.prefetch), kPackedBlockBytes), kChunkBlocks);
         const int later = first + smaller(lead, end);
         const int wanted = later < end ? later : later - end;
         return {(later < end ? job.panel : job.next).data + int64_t{wanted} * kPackedBlockBytes,
                 smaller(kChunkBlocks, blocks - wanted) * kPackedBlockBytes,
-                ticks(job, smaller(kChunkBlocks, blocks - first)), job.two_streams};
+                ticks(job, smaller(kChunkBlocks, blocks - first)), job.prefetch};
     }
 
     /// The pointers are restricted, or every store would make the compiler decode the block's scales again.
@@ -130,7 +130,7 @@ struct PanelKernel {
         const auto blocks = static_cast<int>(ceil_div(panel.cols, F::kBlockCols));
         // A source panel is read across its rows, so all of it must have arrived before its first chunk.
         Prefetcher ahead;
-        if (!panel.packed()) ahead = {job.next.data, job.next.source_bytes(), ticks(job, blocks), job.two_streams};
+        if (!panel.packed()) ahead = {job.next.data, job.next.source_bytes(), ticks(job, blocks), job.prefetch};
         if (F::kSideFactor != 0 && job.next.scales.data != nullptr) {
             for (int at = 0; at < kScalePrefetchBytes; at += 64) __builtin_prefetch(job.next.scales.data + at);
         }
