@@ -1,10 +1,16 @@
 """The plug-in in a real llama.cpp. tests/ggml has the programs, and tests of single layers and of the buffer."""
 
 import collections
+import http.client
+import json
 import os
 import re
 import shutil
+import socket
 import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
@@ -166,3 +172,44 @@ def test_exec_passes_everything_on_and_names_what_is_missing(cli, tmp_path):
     assert "cannot run 'no-such-program'" in cli("exec", "no-such-program", status=2).stderr
     assert "make ggml-plugin" in cli("exec", "--plugin", tmp_path, "true", status=2).stderr
     assert "program" in cli("exec", status=2).stderr
+
+
+def request(address, path, body=None):
+    connection = http.client.HTTPConnection("localhost")
+    with closing(connection):
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.connect(str(address))
+        connection.request("POST" if body else "GET", path, body and json.dumps(body))
+        return json.load(connection.getresponse())
+
+
+@pytest.mark.skipif(
+    not {"MOEQ_TEST_LLAMA_SERVER", "MOEQ_TEST_MODEL"} <= os.environ.keys(),
+    reason="set MOEQ_TEST_LLAMA_SERVER to llama-server, and MOEQ_TEST_MODEL to a chat model",
+)
+@pytest.mark.usefixtures("programs")
+@pytest.mark.parametrize("arguments", [(), ("--load-mode", "none"), ("--cpu-moe",)])
+def test_llama_server_answers_parallel_requests(build_dir, tmp_path, arguments):
+    address, log = tmp_path / "server.sock", tmp_path / "log"
+    command = [build_dir / "moeq", "exec", os.environ["MOEQ_TEST_LLAMA_SERVER"], "-m", os.environ["MOEQ_TEST_MODEL"]]
+    capitals = {"France": "Paris", "Japan": "Tokyo", "Italy": "Rome", "Egypt": "Cairo"}
+
+    def ask(country):
+        messages = [{"role": "user", "content": f"What is the capital of {country}?"}]
+        answer = request(address, "/v1/chat/completions", {"messages": messages, "max_tokens": 16, "temperature": 0})
+        return answer["choices"][0]["message"]["content"]
+
+    with (
+        log.open("w") as file,
+        subprocess.Popen([*command, "-c", "2048", "-np", "4", "--host", address, *arguments], stderr=file) as server,
+    ):
+        try:
+            while not address.exists() or request(address, "/health").get("status") != "ok":
+                assert server.poll() is None, log.read_text()
+                time.sleep(0.2)
+            with ThreadPoolExecutor(4) as pool:
+                answers = list(pool.map(ask, capitals))
+        finally:
+            server.terminate()
+    assert all(capital in answer for capital, answer in zip(capitals.values(), answers, strict=True)), answers
+    assert re.search(ACTIVE + "it packed [1-9]", log.read_text())
