@@ -47,20 +47,15 @@ bool claims_product(const ggml_tensor& node) {
 /// Whether the node is a claimed product of experts, or follows from one by steps that a layer may have. The sum of
 /// the slots is the last such step, so norms and residuals stay with the host.
 bool is_in_layer(const ggml_tensor& node) {
-    switch (node.op) {
-        case GGML_OP_MUL_MAT_ID: return claims_product(node);
-        case GGML_OP_ADD: return node.src[1]->op == GGML_OP_VIEW && is_in_layer(*node.src[1]);
-        case GGML_OP_CONT: return node.src[0]->op == GGML_OP_VIEW && is_in_layer(*node.src[0]);
-        case GGML_OP_ADD_ID:
-        case GGML_OP_CLAMP:
-        case GGML_OP_GLU:
-        case GGML_OP_MUL:
-        case GGML_OP_SQR:
-        case GGML_OP_UNARY:
-        case GGML_OP_VIEW:
-            return node.src[0]->op != GGML_OP_ADD && node.src[0]->op != GGML_OP_CONT && is_in_layer(*node.src[0]);
-        default: return false;
+    const ggml_tensor* step = &node;
+    if (node.op == GGML_OP_ADD || node.op == GGML_OP_CONT) {
+        step = node.src[node.op == GGML_OP_ADD ? 1 : 0];
+        if (step->op != GGML_OP_VIEW) return false;
     }
+    constexpr ggml_op kSteps[] = {GGML_OP_ADD_ID, GGML_OP_CLAMP, GGML_OP_GLU, GGML_OP_MUL,
+                                  GGML_OP_SQR,    GGML_OP_UNARY, GGML_OP_VIEW};
+    while (std::ranges::count(kSteps, step->op) != 0) step = step->src[0];
+    return step->op == GGML_OP_MUL_MAT_ID && claims_product(*step);
 }
 
 }  // namespace
