@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
 build=$PWD/build/gpu
 tests=$build/tests/cuda/moeq_gpu_tests
-export PYTHONPATH=$build/python:$PWD/gpu-kit/python PYTHONUNBUFFERED=1
+export PYTHONPATH=$build/python:$PWD/gpu-kit/python PYTHONUNBUFFERED=1 MAKEFLAGS=--no-print-directory
 
 step() { printf '\n== %s (at %d s)\n' "$1" "$SECONDS"; }
 

@@ -23,6 +23,9 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${llama_cpp}/ggml
 file(STRINGS ${llama_cpp}/ggml/CMakeLists.txt version REGEX "^set\\(GGML_VERSION_(MAJOR|MINOR|PATCH) [0-9]+\\)")
 list(TRANSFORM version REPLACE "[^0-9]" "")
 list(JOIN version . version)
+if(NOT version VERSION_GREATER_EQUAL 0.11)
+    message(FATAL_ERROR "${llama_cpp} is too old for the plug-in, which needs ggml 0.11 or later")
+endif()
 
 find_package(fmt CONFIG REQUIRED)
 add_library(moeq_ggml_headers INTERFACE)
