@@ -88,6 +88,6 @@ Report run(const RunArguments& arguments);
 Report verify(const VerifyArguments& arguments);
 Report bench(const BenchArguments& arguments);
 /// Becomes the program, or throws.
-Report exec(const ExecArguments& arguments);
+[[noreturn]] void exec(const ExecArguments& arguments);
 
 }  // namespace moeq::cli

@@ -35,7 +35,7 @@ void append_to_list(const char* variable, const std::string& item) {
 
 }  // namespace
 
-Report exec(const ExecArguments& arguments) {
+void exec(const ExecArguments& arguments) {
     require(arguments.command[0] != nullptr, "exec needs a program: moeq exec -- llama-server -m model.gguf");
     const fs::path folder = find_folder(arguments.plugin);
     require(folder.string().find_first_of(":;") == std::string::npos, "the system cannot preload from '",

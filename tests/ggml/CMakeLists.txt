@@ -18,7 +18,7 @@ target_link_libraries(llama_cpp_libraries INTERFACE moeq_ggml_headers ${librarie
 
 add_executable(moeq_ggml_tests buffer_test.cpp host.cpp layer_test.cpp)
 target_compile_definitions(moeq_ggml_tests PRIVATE MOEQ_PLUGIN="$<TARGET_FILE:ggml-moeq>")
-target_link_libraries(moeq_ggml_tests PRIVATE moeq_test_settings llama_cpp_libraries)
+target_link_libraries(moeq_ggml_tests PRIVATE moeq_test_settings moeq_internal llama_cpp_libraries)
 add_dependencies(moeq_ggml_tests ggml-moeq)
 gtest_discover_tests(moeq_ggml_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES LABELS ggml)
 

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "host.hpp"
+#include "validation/reference.hpp"
 
 namespace moeq::test {
 namespace {
@@ -171,12 +172,7 @@ struct Backends {
 };
 
 double relative_l2(const std::vector<float>& got, const std::vector<float>& want) {
-    double error = 0, size = 0;
-    for (size_t i = 0; i < want.size(); ++i) {
-        error += std::pow(got.at(i) - want[i], 2);
-        size += std::pow(want[i], 2);
-    }
-    return std::sqrt(error / size);
+    return validation::relative_l2(got, std::vector<double>(want.begin(), want.end()));
 }
 
 Function ungated(Tensor (*function)(ggml_context*, Tensor)) {

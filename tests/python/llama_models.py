@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 
-from models import random_tensor
+from models import random_tensor, write_gguf
 
 HEAD = 128
 TOKENS = ["<unk>", "<s>", "</s>", "\u2581", *(f"<0x{byte:02X}>" for byte in range(256))]
@@ -25,16 +25,6 @@ class Shape:
 
 SMALL = Shape()
 QWEN3_30B = Shape(layers=4, hidden=2048, inner=768, experts=128, top_k=8, heads=32)
-
-
-def write(path, writer, tensors):
-    for name, (data, format) in tensors.items():
-        writer.add_tensor(name, data, raw_dtype=gguf.GGMLQuantizationType[format.upper()])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 def write_model(path, architecture="qwen3moe", formats=("q4_k", "q4_k", "q6_k"), scales=False, shape=SMALL):
@@ -95,7 +85,7 @@ def write_model(path, architecture="qwen3moe", formats=("q4_k", "q4_k", "q6_k"),
         **({"attention.sliding_window": 128} if oss else {}),
     }.items():
         writer.add_uint32(f"{architecture}.{key}", value)
-    return write(path, writer, tensors)
+    return write_gguf(path, writer, tensors)
 
 
 def write_lora(path, rank=8):
@@ -109,7 +99,7 @@ def write_lora(path, rank=8):
     writer.add_type("adapter")
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", rank)
-    return write(path, writer, tensors)
+    return write_gguf(path, writer, tensors)
 
 
 if __name__ == "__main__":

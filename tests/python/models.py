@@ -80,6 +80,17 @@ def experts_output(gate, up, down, x, ids, weights, activation=silu_gate):
     return y
 
 
+def write_gguf(path, writer, tensors):
+    """Returns the path of the first shard."""
+    for name, (data, format) in tensors.items():
+        writer.add_tensor(name, data, raw_dtype=Type[format.upper()])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(path)[0]
+
+
 class Model:
     """The MoE tensors of a small model. Change `keys` and `tensors` before writing to make odd files."""
 
@@ -114,13 +125,7 @@ class Model:
             (writer.add_string if isinstance(value, str) else writer.add_uint32)(f"{self.architecture}.{key}", value)
         writer.add_token_list(["a", "b", "ç"])
         writer.add_token_scores([0.0, 1.0, 2.0])
-        for name, (data, format) in self.tensors.items():
-            writer.add_tensor(name, data, raw_dtype=Type[format.upper()])
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        return writer.format_shard_names(path)[0]
+        return write_gguf(path, writer, self.tensors)
 
     def values(self, layer, name):
         return decode(*self.tensors[f"blk.{layer}.ffn_{name}.weight"])
