@@ -1,7 +1,7 @@
 # Shortcuts around the CMake presets. On Debian and Ubuntu each target installs what it is missing.
 
-BUILD_PACKAGES := ca-certificates cmake g++ libcli11-dev libfmt-dev ninja-build nlohmann-json3-dev
-TEST_PACKAGES := ccache git libboost-context-dev libgmock-dev libgtest-dev pkg-config python3-dev python3-venv qemu-user
+BUILD_PACKAGES := ca-certificates cmake g++ libcli11-dev libfmt-dev libhwloc-dev ninja-build nlohmann-json3-dev pkg-config
+TEST_PACKAGES := ccache git libboost-context-dev libgmock-dev libgtest-dev python3-dev python3-venv qemu-user
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := .venv/bin
 TOOLKIT := $(CURDIR)/.venv/cuda/nvidia/cu13

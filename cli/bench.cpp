@@ -183,6 +183,7 @@ Report bench(const BenchArguments& arguments) {
                        {"gpu", gpu ? Json(gpu->model()) : Json()},
                        {"isa", context.isa()},
                        {"threads", context.threads()},
+                       {"partitions", context.partitions()},
                        {"model_layers", workload->model_layers},
                        {"pack_gbps", options.repack ? Json(pack_gbps) : Json()},
                        {"may_be_cached", workload->may_be_cached},

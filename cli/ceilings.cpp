@@ -55,7 +55,8 @@ Ceilings CeilingMeter::measure(int trials) const {
     const cpu::Device& device = context_.state().cpu;
     constexpr int64_t kRounds = 1 << 21;
     const auto spin = [&](cpu::Arithmetic arithmetic) {
-        const cpu::ArithmeticKernels* kernels = device.path.arithmetics[arithmetic];
+        const cpu::ArithmeticKernels* kernels = device.path.matrices[arithmetic];
+        if (kernels == nullptr) kernels = device.path.arithmetics[arithmetic];
         return kernels == nullptr ? 0 : rate(device, trials, [&](int) { return kernels->spin(kRounds); });
     };
     const double read = rate(device, trials, [&](int worker) {

@@ -18,6 +18,7 @@ inline constexpr int kMostTokens = 1 << 16;
 /// The flags that choose how operators run.
 struct OperatorFlags {
     int threads = 0;
+    int partitions = 0;
     std::string device = "cpu";
     std::string isa;
     std::string precision = "auto";
@@ -30,6 +31,7 @@ struct OperatorFlags {
     Options options() const {
         const ContextOptions wanted{.threads = threads,
                                     .device = device,
+                                    .partitions = partitions,
                                     .isa = isa,
                                     .vram_budget = vram_budget,
                                     .stream_tokens = stream_tokens};

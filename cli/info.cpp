@@ -34,8 +34,9 @@ Json describe(Format format) {
 Report info() {
     const Context context;
     const std::string cpu = cpu_name();
-    Json json = {{"version", version()}, {"cpu", cpu},           {"threads", context.threads()}, {"isa", context.isa()},
-                 {"isas", isas()},       {"devices", devices()}, {"formats", Json::array()}};
+    Json json = {
+        {"version", version()}, {"cpu", cpu},     {"threads", context.threads()}, {"partitions", context.partitions()},
+        {"isa", context.isa()}, {"isas", isas()}, {"devices", devices()},         {"formats", Json::array()}};
     std::vector<std::vector<std::string>> table = {{"format", "block", "bits/weight"}};
     for (const Format format : formats()) {
         json["formats"].push_back(describe(format));
@@ -48,9 +49,10 @@ Report info() {
                                       {"experts", shape.experts},
                                       {"top_k", shape.top_k}};
     }
-    return {json, fmt::format("moeq {}\ncpu      {}\nthreads  {}\npaths    {} (using {})\ndevices  {}\n\n{}", version(),
-                              cpu, context.threads(), fmt::join(isas(), ", "), context.isa(),
-                              fmt::join(devices(), ", "), format_table(table))};
+    return {json,
+            fmt::format("moeq {}\ncpu      {}\nthreads  {}\nnodes    {}\npaths    {} (using {})\ndevices  {}\n\n{}",
+                        version(), cpu, context.threads(), context.partitions(), fmt::join(isas(), ", "), context.isa(),
+                        fmt::join(devices(), ", "), format_table(table))};
 }
 
 }  // namespace moeq::cli

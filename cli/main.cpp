@@ -35,6 +35,7 @@ CLI::Option* as_list(CLI::Option* option) { return option->delimiter(',')->allow
 
 void add_operator_flags(CLI::App& command, OperatorFlags& flags) {
     add_number(command, "--threads", flags.threads, "Threads (default: the physical cores allowed)");
+    add_number(command, "--partitions", flags.partitions, "Slices of each matrix (default: one for each NUMA node)");
     command.add_option("--device", flags.device, "cpu, cuda or cuda:N")->capture_default_str();
     command
         .add_option("--vram-budget", flags.vram_budget,

@@ -4,6 +4,18 @@ if(NOT nlohmann_json_FOUND)
     message(FATAL_ERROR "moeq needs nlohmann_json. On Debian or Ubuntu:\n  sudo apt-get install nlohmann-json3-dev")
 endif()
 
+if(MOEQ_NUMA)
+    find_package(PkgConfig QUIET)
+    if(PkgConfig_FOUND)
+        pkg_check_modules(hwloc QUIET IMPORTED_TARGET hwloc>=2.5)
+    endif()
+    if(NOT hwloc_FOUND)
+        message(FATAL_ERROR "moeq needs hwloc 2.5 or later for NUMA. On Debian or Ubuntu:\n"
+                            "  sudo apt-get install libhwloc-dev pkg-config\n"
+                            "Or leave NUMA out with -DMOEQ_NUMA=OFF (for pip: -C cmake.define.MOEQ_NUMA=OFF).")
+    endif()
+endif()
+
 if(MOEQ_CUDA)
     # Older CMakes know neither sm_120f, so src/cuda passes the architectures itself, nor nvcc's flag for C++20.
     set(CMAKE_CUDA_ARCHITECTURES OFF)

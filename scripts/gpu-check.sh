@@ -18,7 +18,7 @@ case $capability in
 esac
 
 step "Building for sm_$architecture"
-cmake -S . -B "$build" --log-level=WARNING -DMOEQ_CUDA=ON -DMOEQ_CUDA_ARCHITECTURES="$architecture" \
+cmake -S . -B "$build" --log-level=WARNING -DMOEQ_NUMA=OFF -DMOEQ_CUDA=ON -DMOEQ_CUDA_ARCHITECTURES="$architecture" \
     -DMOEQ_BUILD_TESTS=ON -DMOEQ_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(command -v "$python")" \
     -DCMAKE_PREFIX_PATH="$PWD/gpu-kit/usr" -DCMAKE_RULE_MESSAGES=OFF
 cmake --build "$build" -j "$(nproc)" --target moeq_cli moeq_gpu_tests _core

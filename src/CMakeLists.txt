@@ -10,10 +10,18 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     set(avx2_flags -mavx2 -mfma -mf16c)
     set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
     moeq_add_path(avx2 ${avx2_flags})
+    moeq_add_path(avx_vnni ${avx2_flags} -mavxvnni)
     moeq_add_path(avx512 ${avx512_flags})
     moeq_add_path(avx512_vnni ${avx512_flags} -mavx512vnni)
     moeq_add_path(avx512_bf16 ${avx512_flags} -mavx512vnni -mavx512bf16 -mavx512vbmi)
     moeq_add_path(avx512_gather ${avx512_flags} -mavx512vnni)
+    moeq_add_path(amx ${avx512_flags} -mavx512vnni -mavx512bf16 -mavx512vbmi -mamx-tile -mamx-int8 -mamx-bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    moeq_add_path(neon)
+    moeq_add_path(neon_dot -march=armv8.2-a+dotprod)
+    moeq_add_path(neon_i8mm -march=armv8.2-a+dotprod+i8mm)
+    # GCC's first scheduling pass hoists a step's loads until the tile's sums spill.
+    target_compile_options(moeq_paths PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()
 # Kernels spell out their unrolling and vectors, so -O3 would only cost time. GCC 12 warns of its own intrinsics.
 target_compile_options(moeq_paths PRIVATE -O2 $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
@@ -21,6 +29,7 @@ target_compile_options(moeq_paths PRIVATE -O2 $<$<CXX_COMPILER_ID:GNU>:-Wno-unin
 add_library(moeq_objects OBJECT
     capi/checkpoint.cpp
     capi/context.cpp
+    capi/export.cpp
     capi/operators.cpp
     capi/quantize.cpp
     capi/weights.cpp
@@ -38,14 +47,19 @@ add_library(moeq_objects OBJECT
     cpu/device.cpp
     cpu/dispatch.cpp
     cpu/experts.cpp
+    cpu/features.cpp
     cpu/linear.cpp
+    cpu/panel_array.cpp
     cpu/projection.cpp
     cpu/scale_table.cpp
+    cpu/team.cpp
     formats/registry.cpp
     formats/row_layout.cpp
     moe/arguments.cpp
     moe/context.cpp
+    moe/expert_map.cpp
     moe/experts.cpp
+    moe/export.cpp
     moe/layer.cpp
     moe/linear.cpp
     moe/names.cpp
@@ -53,17 +67,20 @@ add_library(moeq_objects OBJECT
     moe/quantize.cpp
     moe/router.cpp
     moe/staging.cpp
+    moe/submission.cpp
     moe/weights.cpp
     quantize/activations.cpp
     quantize/fit.cpp
     support/errors.cpp
+    support/numa_$<IF:$<BOOL:${MOEQ_NUMA}>,hwloc,none>.cpp
     support/pages.cpp
     support/system.cpp
 )
+set(libraries OpenMP::OpenMP_CXX $<$<BOOL:${MOEQ_NUMA}>:PkgConfig::hwloc>)
 # Or the compiler will not vectorize a clamp.
 set_source_files_properties(quantize/fit.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 target_compile_definitions(moeq_objects PRIVATE MOEQ_VERSION="${PROJECT_VERSION}")
-target_link_libraries(moeq_objects PRIVATE OpenMP::OpenMP_CXX nlohmann_json::nlohmann_json)
+target_link_libraries(moeq_objects PRIVATE ${libraries} nlohmann_json::nlohmann_json)
 
 foreach(target moeq_paths moeq_objects)
     target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include .)
@@ -95,7 +112,7 @@ set_target_properties(moeq PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PRO
 target_include_directories(moeq PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
                                        $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_compile_features(moeq INTERFACE cxx_std_20)
-target_link_libraries(moeq PRIVATE OpenMP::OpenMP_CXX ${back_end_libraries})
+target_link_libraries(moeq PRIVATE ${libraries} ${back_end_libraries})
 if(NOT APPLE)
     target_link_options(moeq PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
 endif()
@@ -109,6 +126,6 @@ add_library(moeq_core STATIC EXCLUDE_FROM_ALL ${objects} $<TARGET_OBJECTS:moeq_v
 add_library(moeq_internal STATIC ${objects} $<TARGET_OBJECTS:moeq_validation> ${back_end})
 foreach(target moeq_core moeq_internal)
     target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR}/include .)
-    target_link_libraries(${target} PUBLIC OpenMP::OpenMP_CXX)
+    target_link_libraries(${target} PUBLIC ${libraries})
 endforeach()
 target_link_libraries(moeq_internal PUBLIC ${back_end_libraries})

@@ -22,7 +22,7 @@ struct ContextOptions {
     int threads = 0;
     /// "cpu", "cuda" or "cuda:N".
     std::string device = "cpu";
-    /// Tensor-parallel slices of each expert; 0 lets moeq choose.
+    /// Slices of each matrix, each with its own memory and threads. 0: one for each NUMA node.
     int partitions = 0;
     /// One of `isas()`. Empty: `MOEQ_ISA` if it is set, otherwise the best.
     std::string isa = {};

@@ -58,6 +58,9 @@ class MOEQ_API Layer {
     void operator()(ConstMatrix x, Matrix y, const CallOptions& call = {}) const;
     /// token_ids: [tokens, 1]. Layers that route by token id need them, and others ignore them.
     void operator()(ConstMatrix x, ConstMatrix token_ids, Matrix y, const CallOptions& call = {}) const;
+    /// As `Experts::submit`.
+    [[nodiscard]] Pending submit(ConstMatrix x, Matrix y, const CallOptions& call = {}) const;
+    [[nodiscard]] Pending submit(ConstMatrix x, ConstMatrix token_ids, Matrix y, const CallOptions& call = {}) const;
     /// The routing alone. ids and weights: [tokens, top_k].
     void route(ConstMatrix x, Matrix ids, Matrix weights, const CallOptions& call = {}) const;
     void route(ConstMatrix x, ConstMatrix token_ids, Matrix ids, Matrix weights, const CallOptions& call = {}) const;

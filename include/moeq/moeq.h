@@ -75,6 +75,7 @@ typedef struct moeq_linear moeq_linear;
 typedef struct moeq_linear_group moeq_linear_group;
 typedef struct moeq_checkpoint moeq_checkpoint;
 typedef struct moeq_layer moeq_layer;
+typedef struct moeq_pending moeq_pending;
 
 /* Row-major. A stride, in elements, of 0 means cols. */
 typedef struct moeq_matrix {
@@ -113,7 +114,7 @@ MOEQ_API int32_t moeq_supports(const char* format, const char* device);
 typedef struct moeq_context_options {
     size_t size;
     int32_t threads;    /* 0: the physical cores allowed */
-    int32_t partitions; /* 0: moeq chooses */
+    int32_t partitions; /* 0: one for each NUMA node */
     const char* device; /* "cpu" or null, "cuda", "cuda:N" */
     const char* isa;    /* null: MOEQ_ISA, or the best */
     /* Null for OpenMP. Otherwise it calls work(job, i) once for each i below workers, and returns when all have. */
@@ -128,6 +129,7 @@ typedef struct moeq_context_options {
 MOEQ_API moeq_status moeq_context_create(const moeq_context_options* options, moeq_context** out);
 MOEQ_API void moeq_context_free(moeq_context* context);
 MOEQ_API int32_t moeq_context_threads(const moeq_context* context);
+MOEQ_API int32_t moeq_context_partitions(const moeq_context* context);
 MOEQ_API const char* moeq_context_isa(const moeq_context* context);
 /* 1 if a GPU has skipped an id outside the range since this was last asked. It sees the calls that are done. */
 MOEQ_API int32_t moeq_context_take_bad_id_flag(const moeq_context* context);
@@ -172,6 +174,8 @@ MOEQ_API moeq_status moeq_weights_pack(const moeq_weights* weights, const moeq_c
 MOEQ_API void moeq_weights_free(moeq_weights* weights);
 MOEQ_API const char* moeq_weights_format(const moeq_weights* weights);
 MOEQ_API moeq_shape moeq_weights_shape(const moeq_weights* weights);
+/* Of a view in one buffer. The pointers last as long as it does. */
+MOEQ_API moeq_status moeq_weights_describe(const moeq_weights* weights, moeq_weights_desc* desc);
 /* Of a view. out: [experts, rows, cols]. */
 MOEQ_API moeq_status moeq_weights_dequantize(const moeq_weights* weights, float* out, size_t count);
 /* Of packed weights: one expert's original bytes. */
@@ -223,8 +227,15 @@ typedef struct moeq_options {
 typedef struct moeq_call_options {
     size_t size;
     void* stream;
+    const uint8_t* mask; /* for experts and layers: null, or not 0 for each expert that lives elsewhere */
+    size_t mask_count;
 } moeq_call_options;
-#define MOEQ_CALL_OPTIONS_INIT {sizeof(moeq_call_options), NULL}
+#define MOEQ_CALL_OPTIONS_INIT {sizeof(moeq_call_options), NULL, NULL, 0}
+
+/* A submitted call. Its matrices must be left alone until it is done. Freeing it waits too. */
+MOEQ_API moeq_status moeq_pending_wait(const moeq_pending* pending);
+MOEQ_API int32_t moeq_pending_ready(const moeq_pending* pending);
+MOEQ_API void moeq_pending_free(moeq_pending* pending);
 
 typedef struct moeq_router_config {
     size_t size;
@@ -253,8 +264,10 @@ typedef struct moeq_experts_config {
     float up_offset;
     const float *gate_bias, *up_bias, *down_bias; /* null, or [experts, rows] of the projection */
     int64_t weight_before_expert;
+    const int32_t* expert_map; /* null, or the expert of the weights that each id means */
+    size_t expert_map_count;
 } moeq_experts_config;
-#define MOEQ_EXPERTS_CONFIG_INIT {sizeof(moeq_experts_config), MOEQ_SILU, 1, 0, 0, 0, 0, NULL, NULL, NULL, 0}
+#define MOEQ_EXPERTS_CONFIG_INIT {sizeof(moeq_experts_config), MOEQ_SILU, 1, 0, 0, 0, 0, NULL, NULL, NULL, 0, NULL, 0}
 
 /* The gate may be null. */
 MOEQ_API moeq_status moeq_experts_create(const moeq_weights* gate, const moeq_weights* up, const moeq_weights* down,
@@ -263,7 +276,30 @@ MOEQ_API moeq_status moeq_experts_create(const moeq_weights* gate, const moeq_we
 MOEQ_API void moeq_experts_free(moeq_experts* experts);
 MOEQ_API moeq_status moeq_experts_run(const moeq_experts* experts, moeq_const_matrix x, moeq_const_matrix ids,
                                       moeq_const_matrix weights, moeq_matrix y, const moeq_call_options* call);
+MOEQ_API moeq_status moeq_experts_submit(const moeq_experts* experts, moeq_const_matrix x, moeq_const_matrix ids,
+                                         moeq_const_matrix weights, moeq_matrix y, const moeq_call_options* call,
+                                         moeq_pending** out);
 MOEQ_API size_t moeq_experts_explain(const moeq_experts* experts, int64_t tokens, char* text, size_t capacity);
+
+typedef struct moeq_buffer {
+    void* data;
+    size_t bytes;
+} moeq_buffer;
+
+/* One part of an exported expert. */
+typedef struct moeq_export_part {
+    size_t size;
+    int64_t first, end; /* along the intermediate size; 0 and 0 in every part for equal parts */
+    /* Each has exactly the right bytes, or none for new memory. Gate rows come before up rows. */
+    moeq_buffer gate_up, down, gate_up_scales, down_scales, gate_up_zero_points, down_zero_points;
+    /* Null, or room for gate, up and down: views of what was written, which own the new memory. */
+    moeq_weights** weights;
+} moeq_export_part;
+#define MOEQ_EXPORT_PART_INIT \
+    {sizeof(moeq_export_part), 0, 0, {NULL, 0}, {NULL, 0}, {NULL, 0}, {NULL, 0}, {NULL, 0}, {NULL, 0}, NULL}
+
+MOEQ_API moeq_status moeq_experts_export(const moeq_experts* experts, int64_t id, const moeq_export_part* const* parts,
+                                         size_t count);
 
 MOEQ_API moeq_status moeq_linear_create(const moeq_weights* weights, const moeq_options* options, moeq_linear** out);
 MOEQ_API void moeq_linear_free(moeq_linear* linear);
@@ -297,9 +333,13 @@ MOEQ_API moeq_shape moeq_layer_shape(const moeq_layer* layer);
 MOEQ_API int32_t moeq_layer_top_k(const moeq_layer* layer);
 /* The number of token ids if the layer routes by them, and otherwise 0. */
 MOEQ_API int64_t moeq_layer_vocabulary(const moeq_layer* layer);
-/* In both, token_ids may be null if that is 0. */
+/* The routed experts, as a new handle. */
+MOEQ_API moeq_status moeq_layer_experts(const moeq_layer* layer, moeq_experts** out);
+/* In these, token_ids may be null if that is 0. */
 MOEQ_API moeq_status moeq_layer_run(const moeq_layer* layer, moeq_const_matrix x, const moeq_const_matrix* token_ids,
                                     moeq_matrix y, const moeq_call_options* call);
+MOEQ_API moeq_status moeq_layer_submit(const moeq_layer* layer, moeq_const_matrix x, const moeq_const_matrix* token_ids,
+                                       moeq_matrix y, const moeq_call_options* call, moeq_pending** out);
 MOEQ_API moeq_status moeq_layer_route(const moeq_layer* layer, moeq_const_matrix x, const moeq_const_matrix* token_ids,
                                       moeq_matrix ids, moeq_matrix weights, const moeq_call_options* call);
 MOEQ_API size_t moeq_layer_explain(const moeq_layer* layer, int64_t tokens, char* text, size_t capacity);

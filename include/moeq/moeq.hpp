@@ -12,6 +12,7 @@
 #include "moeq/matrix.hpp"
 #include "moeq/memory.hpp"
 #include "moeq/options.hpp"
+#include "moeq/pending.hpp"
 #include "moeq/quantize.hpp"
 #include "moeq/router.hpp"
 #include "moeq/weights.hpp"

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <span>
 #include <string_view>
 
 #include "moeq/context.hpp"
@@ -51,6 +53,9 @@ struct CallOptions {
     void* stream = nullptr;
     /// If set, the call adds its times here, and waits for a GPU to do so.
     StageTimes* times = nullptr;
+    /// Optional, for Experts and Layer: a byte for each expert, in the host's memory. An expert whose byte is not 0
+    /// lives elsewhere, and its slots count as empty.
+    std::span<const uint8_t> mask = {};
 };
 
 }  // namespace moeq

@@ -107,6 +107,8 @@ struct MOEQ_API Weights {
     void validate() const;
     /// The bytes of one expert.
     std::span<const std::byte> expert(int64_t index) const;
+    /// A view of these experts, in this order.
+    Weights select(std::span<const int32_t> experts) const;
     /// Writes one expert's bytes in `Layout::rows`, with no gaps.
     void copy_rows(int64_t index, std::span<std::byte> out) const;
     /// Decodes everything into `out`, [experts, rows, cols].

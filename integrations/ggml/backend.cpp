@@ -25,7 +25,9 @@ void announce() {
                             totals.dense_tensors.load(), totals.bytes >> 20);
     }
     if (!host_has_openmp()) taken += ". This llama.cpp lacks OpenMP, so its threads compete with moeq's: pass --poll 0";
-    say(fmt::format("active ({}, {}): {}", version(), Context().isa(), taken));
+    const Context& context = Settings::get().context;
+    const std::string cut = context.partitions() > 1 ? fmt::format(", {} partitions", context.partitions()) : "";
+    say(fmt::format("active ({}, {}{}): {}", version(), context.isa(), cut, taken));
 }
 
 /// Computes single nodes with ggml's own kernels.

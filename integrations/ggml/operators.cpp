@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "packed_buffer.hpp"
+#include "settings.hpp"
 
 namespace moeq::plugin {
 namespace {
@@ -70,7 +71,8 @@ class Operators::Key {
 
 // Weights that are not packed by now belong to the host.
 Options Operators::options(Precision precision) const {
-    return {.context = Context::shared({.threads = threads_}), .precision = precision, .repack = false};
+    const ContextOptions wanted{.threads = threads_, .partitions = Settings::get().context.partitions()};
+    return {.context = Context::shared(wanted), .precision = precision, .repack = false};
 }
 
 void Operators::forget_stale() {

@@ -28,7 +28,8 @@ class PackedTensor {
         : place_(static_cast<std::byte*>(tensor.data), ggml_nbytes(&tensor)) {
         PackOptions options;
         if (release_source) options.consumed = release_pages;
-        for (const Weights& part : weights_in(tensor, source)) parts_.push_back(part.pack({}, options));
+        for (const Weights& part : weights_in(tensor, source))
+            parts_.push_back(part.pack(Settings::get().context, options));
         // Also the pages that two of the pieces shared.
         if (release_source) release_pages({static_cast<const std::byte*>(source), place_.size()});
         count(1);

@@ -82,9 +82,7 @@ ggml_backend_reg_t registry_if_usable() {
     static std::array devices = make_devices(&registry);
     try {
         if (const auto mismatch = host_mismatch()) throw std::runtime_error(*mismatch);
-        // Both read the environment, and may find fault with it.
-        Settings::get();
-        Context().isa();
+        Settings::get();  // which may find fault with the environment
     } catch (const std::exception& error) {
         say(std::string("not active: ") + error.what());
         return nullptr;

@@ -4,7 +4,9 @@ from moeq import _context, _core
 from moeq._checkpoint import Checkpoint, Layer, LayerWeights
 from moeq._context import Context, Options
 from moeq._core import FileFormatError, UnsupportedError
+from moeq._export import ExportBuffers
 from moeq._operators import Activation, Experts, Linear, LinearGroup, Router
+from moeq._pending import Pending
 from moeq._quantize import QuantizedActivations, quantize, quantize_activations
 from moeq._weights import PackedWeights, Weights
 
@@ -13,6 +15,7 @@ __all__ = [
     "Checkpoint",
     "Context",
     "Experts",
+    "ExportBuffers",
     "FileFormatError",
     "Layer",
     "LayerWeights",
@@ -20,6 +23,7 @@ __all__ = [
     "LinearGroup",
     "Options",
     "PackedWeights",
+    "Pending",
     "QuantizedActivations",
     "Router",
     "UnsupportedError",

@@ -97,6 +97,15 @@ def parameter(value: Array | None, name: str, shape: tuple[int, ...] | None = No
     return np.ascontiguousarray(array, np.float32)
 
 
+def mask_argument(mask: Array | None, experts: int) -> NDArray[np.uint8] | None:
+    if mask is None:
+        return None
+    array = to_numpy(mask, "mask")
+    if array.dtype not in (np.bool_, np.uint8) or array.shape != (experts,):
+        raise ValueError(f"mask holds {array.dtype} in shape {array.shape}, and must hold {experts} booleans")
+    return np.ascontiguousarray(array).view(np.uint8)
+
+
 def matrix(array: NDArray[Any], name: str) -> NDArray[Any]:
     """A row for each index of the leading axes. It is a copy only if the layout needs one."""
     if array.ndim == 0:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moeq import _core
-from moeq._arrays import Array, Matrix, Result, View, float_argument, integer_argument, matrix_argument
+from moeq._arrays import Array, Matrix, Result, View, float_argument, integer_argument, mask_argument, matrix_argument
 from moeq._context import Options, core_options, integer, stream_handle
 from moeq._gpu_arrays import GpuArray
-from moeq._operators import route
+from moeq._operators import Experts, route
+from moeq._pending import Pending
 from moeq._weights import Weights
 
 if TYPE_CHECKING:
@@ -45,10 +46,16 @@ class Layer:
 
     def __init__(self, core: _core.Layer, device: str = "cpu") -> None:
         self._core, self._device = core, device
+        self._experts = Experts._wrap(core.experts(), device)
+
+    @property
+    def experts(self) -> Experts:
+        """The routed experts alone, which share the layer's weights."""
+        return self._experts
 
     @property
     def num_experts(self) -> int:
-        return self._core.num_experts
+        return self._experts.num_experts
 
     @property
     def top_k(self) -> int:
@@ -56,11 +63,11 @@ class Layer:
 
     @property
     def hidden_size(self) -> int:
-        return self._core.hidden_size
+        return self._experts.hidden_size
 
     @property
     def intermediate_size(self) -> int:
-        return self._core.intermediate_size
+        return self._experts.intermediate_size
 
     @property
     def vocabulary(self) -> int:
@@ -72,20 +79,45 @@ class Layer:
         x: Array,
         *,
         token_ids: Array | None = None,
+        mask: Array | None = None,
         out: Array | None = None,
         out_dtype: Any = None,
         stream: Any = None,
     ) -> Array:
-        """x is [..., hidden]. Layers that route by token id need `token_ids`, [...]. `out` may be x."""
+        """x is [..., hidden]. Layers that route by token id need `token_ids`, [...]. `out` may be x.
+
+        Routed experts whose entry in `mask`, [experts], is true add nothing. They still take part in the routing.
+        """
+        y, arguments = self._arguments(x, token_ids, mask, out, out_dtype, stream)
+        self._core.run(*arguments)
+        return y.deliver()
+
+    def submit(
+        self,
+        x: Array,
+        *,
+        token_ids: Array | None = None,
+        mask: Array | None = None,
+        out: Array | None = None,
+        out_dtype: Any = None,
+        stream: Any = None,
+    ) -> Pending:
+        """As `Experts.submit`."""
+        y, arguments = self._arguments(x, token_ids, mask, out, out_dtype, stream)
+        return Pending(self._core.submit(arguments, *arguments), y)
+
+    def _arguments(
+        self, x: Array, token_ids: Array | None, mask: Array | None, out: Array | None, out_dtype: Any, stream: Any
+    ) -> tuple[Result, tuple[Matrix, Matrix | None, Matrix, int, Any]]:
         tokens = float_argument(x, "x")
         y = Result(x, out, (*tokens.shape[:-1], self.hidden_size), tokens.dtype, out_dtype)
-        self._core.run(
+        return y, (
             matrix_argument(tokens, "x"),
             _column(token_ids, tokens),
             y.matrix,
             stream_handle(self._device, stream, x, token_ids, out),
+            mask_argument(mask, self.num_experts),
         )
-        return y.deliver()
 
     def route(
         self,

@@ -122,7 +122,14 @@ class Router:
     def run(self, logits: _Matrix, ids: _Matrix, weights: _Matrix, stream: int, /) -> None: ...
     def explain(self, tokens: int, /) -> str: ...
 
+class Pending:
+    def ready(self) -> bool: ...
+    def wait(self) -> None: ...
+
 class Experts:
+    num_experts: int
+    hidden_size: int
+    intermediate_size: int
     @staticmethod
     def make(
         gate: _Operand | None,
@@ -133,10 +140,27 @@ class Experts:
         up_bias: _Array | None,
         down_bias: _Array | None,
         weight_before_expert: bool,
+        expert_map: _Array | None,
         options: Options,
         /,
     ) -> Experts: ...
-    def run(self, x: _Matrix, ids: _Matrix, weights: _Matrix, y: _Matrix, stream: int, /) -> None: ...
+    def run(
+        self, x: _Matrix, ids: _Matrix, weights: _Matrix, y: _Matrix, stream: int, mask: _Array | None, /
+    ) -> None: ...
+    def submit(
+        self,
+        arrays: object,
+        x: _Matrix,
+        ids: _Matrix,
+        weights: _Matrix,
+        y: _Matrix,
+        stream: int,
+        mask: _Array | None,
+        /,
+    ) -> Pending: ...
+    def export(
+        self, expert: int, parts: int, ranges: list[tuple[int, ...]], buffers: list[list[_Array]], /
+    ) -> list[_Matrices]: ...
     def explain(self, tokens: int, /) -> str: ...
 
 class Linear:
@@ -151,11 +175,12 @@ class LinearGroup:
 
 class Layer:
     top_k: int
-    num_experts: int
-    hidden_size: int
-    intermediate_size: int
     vocabulary: int
-    def run(self, x: _Matrix, token_ids: _Matrix | None, y: _Matrix, stream: int, /) -> None: ...
+    def experts(self) -> Experts: ...
+    def run(self, x: _Matrix, token_ids: _Matrix | None, y: _Matrix, stream: int, mask: _Array | None, /) -> None: ...
+    def submit(
+        self, arrays: object, x: _Matrix, token_ids: _Matrix | None, y: _Matrix, stream: int, mask: _Array | None, /
+    ) -> Pending: ...
     def route(self, x: _Matrix, token_ids: _Matrix | None, ids: _Matrix, weights: _Matrix, stream: int, /) -> None: ...
     def explain(self, tokens: int, /) -> str: ...
 

@@ -9,14 +9,27 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, fields
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from moeq import _core
-from moeq._arrays import Array, Matrix, Result, float_argument, integer_argument, matrix_argument, parameter, several
+from moeq._arrays import (
+    Array,
+    Matrix,
+    Result,
+    float_argument,
+    integer_argument,
+    mask_argument,
+    matrix_argument,
+    parameter,
+    several,
+)
 from moeq._context import Options, core_options, integer, real, stream_handle, text
-from moeq._weights import Operand, core_operand
+from moeq._export import core_buffers, core_ranges
+from moeq._pending import Pending
+from moeq._weights import Operand, Weights, core_operand, small_integers
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -127,6 +140,7 @@ class Experts:
 
     `gate` (or None) and `up` are [experts, intermediate, hidden], and `down` is [experts, hidden, intermediate].
     `activation` is an `Activation`, the name of its kind, or "swiglu_oai". A bias is [experts, rows].
+    With `expert_map`, id i means expert `expert_map[i]` of the weights, and only those that it names are packed.
     """
 
     def __init__(
@@ -140,10 +154,14 @@ class Experts:
         up_bias: Array | None = None,
         down_bias: Array | None = None,
         weight_before_expert: bool = False,
+        expert_map: Array | None = None,
         **options: Unpack[Options],
     ) -> None:
         settings = core_options(options)
         self._device = settings.device
+        slots = small_integers(expert_map, "expert_map", np.int32)
+        if slots is not None and slots.ndim != 1:
+            raise ValueError(f"expert_map has shape {slots.shape}, and must have one dimension")
         self._core = _core.Experts.make(
             None if gate is None else core_operand(gate, "gate"),
             core_operand(up, "up"),
@@ -153,21 +171,27 @@ class Experts:
             parameter(up_bias, "up_bias", up.shape[:-1]),
             parameter(down_bias, "down_bias", down.shape[:-1]),
             bool(weight_before_expert),
+            slots,
             settings,
         )
-        self._shape = (1, *up.shape)[-3:]
+
+    @classmethod
+    def _wrap(cls, core: _core.Experts, device: str) -> Experts:
+        experts = cls.__new__(cls)
+        experts._core, experts._device = core, device
+        return experts
 
     @property
     def num_experts(self) -> int:
-        return self._shape[0]
+        return self._core.num_experts
 
     @property
     def intermediate_size(self) -> int:
-        return self._shape[1]
+        return self._core.intermediate_size
 
     @property
     def hidden_size(self) -> int:
-        return self._shape[2]
+        return self._core.hidden_size
 
     def __call__(
         self,
@@ -175,25 +199,71 @@ class Experts:
         ids: Array,
         weights: Array,
         *,
+        mask: Array | None = None,
         out: Array | None = None,
         out_dtype: Any = None,
         stream: Any = None,
     ) -> Array:
-        """x is [..., hidden], and ids and weights are [..., slots]. An id of -1 is an empty slot. `out` may be x."""
+        """x is [..., hidden], and ids and weights are [..., slots]. `out` may be x.
+
+        An id of -1 is an empty slot, and so is one whose entry in `mask`, [experts], is true.
+        """
+        y, arguments = self._arguments(x, ids, weights, mask, out, out_dtype, stream)
+        self._core.run(*arguments)
+        return y.deliver()
+
+    def submit(
+        self,
+        x: Array,
+        ids: Array,
+        weights: Array,
+        *,
+        mask: Array | None = None,
+        out: Array | None = None,
+        out_dtype: Any = None,
+        stream: Any = None,
+    ) -> Pending:
+        """Check the arguments and return. The mask is copied; leave the other arrays alone until `wait` returns."""
+        y, arguments = self._arguments(x, ids, weights, mask, out, out_dtype, stream)
+        return Pending(self._core.submit(arguments, *arguments), y)
+
+    def _arguments(
+        self, x: Array, ids: Array, weights: Array, mask: Array | None, out: Array | None, out_dtype: Any, stream: Any
+    ) -> tuple[Result, tuple[Matrix, Matrix, Matrix, Matrix, int, Any]]:
         tokens, slots, shares = float_argument(x, "x"), integer_argument(ids, "ids"), float_argument(weights, "weights")
         if slots.shape[:-1] != tokens.shape[:-1]:
             raise ValueError(f"ids has shape {slots.shape}, and must have a row for each token of x, {tokens.shape}")
         if shares.shape != slots.shape:
             raise ValueError(f"weights has shape {shares.shape}, and must have that of ids, {slots.shape}")
         y = Result(x, out, (*tokens.shape[:-1], self.hidden_size), tokens.dtype, out_dtype)
-        self._core.run(
+        return y, (
             matrix_argument(tokens, "x"),
             matrix_argument(slots, "ids"),
             matrix_argument(shares, "weights"),
             y.matrix,
             stream_handle(self._device, stream, x, ids, weights, out),
+            mask_argument(mask, self.num_experts),
         )
-        return y.deliver()
+
+    def export(
+        self,
+        expert: int,
+        parts: int | None = None,
+        *,
+        ranges: Sequence[Sequence[int]] | None = None,
+        out: Sequence[Sequence[Array | None]] | None = None,
+    ) -> list[tuple[Weights | None, Weights, Weights]]:
+        """One expert's original bytes and scales, as (gate, up, down) for each part.
+
+        It is cut along the intermediate size, into equal `parts` or at `ranges`, a list of (first, end). A cut inside a
+        block is an error. `out` has an `ExportBuffers` for each part, and the results are then views of those.
+        """
+        cuts, buffers = core_ranges(ranges), core_buffers(out)
+        if parts is None:
+            parts = 1 if cuts else len(buffers) or 1
+        results = self._core.export(integer(expert, "expert", 64), integer(parts, "parts", 64), cuts, buffers)
+        wrap = partial(Weights._wrap, dense=True)
+        return [(None if gate is None else wrap(gate), wrap(up), wrap(down)) for gate, up, down in results]
 
     def explain(self, tokens: int) -> str:
         """The kernels that would run for an expert that gets this many tokens."""

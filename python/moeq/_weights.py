@@ -25,7 +25,7 @@ _ELEMENT_TYPES = {
 _SCALED_BY_EXPERT = ("nvfp4", "f8_e4m3")
 
 
-def _sizes(value: Any, name: str, lengths: tuple[int, ...], spelled: str) -> tuple[int, ...]:
+def sizes(value: Any, name: str, lengths: tuple[int, ...], spelled: str) -> tuple[int, ...]:
     value = value.tolist() if isinstance(value, np.ndarray) else value
     if not isinstance(value, Sequence) or len(value) not in lengths:
         raise ValueError(f"{name} must be {spelled}, not {value!r}")
@@ -33,7 +33,7 @@ def _sizes(value: Any, name: str, lengths: tuple[int, ...], spelled: str) -> tup
 
 
 def block_shape(block: Sequence[int] | None) -> tuple[int, int]:
-    rows, cols = (0, 0) if block is None else _sizes(block, "block", (2,), "(rows, cols)")
+    rows, cols = (0, 0) if block is None else sizes(block, "block", (2,), "(rows, cols)")
     return rows, cols
 
 
@@ -45,7 +45,7 @@ def _scales(scales: Array, format: str) -> NDArray[Any]:
     return np.ascontiguousarray(array if array.dtype in SCALE_TYPES else _arrays.floats(scales, "scales"))
 
 
-def _small_integers(value: Array | None, name: str, dtype: type[np.integer[Any]]) -> NDArray[Any] | None:
+def small_integers(value: Array | None, name: str, dtype: type[np.integer[Any]]) -> NDArray[Any] | None:
     if value is None:
         return None
     array = _arrays.integers(value, name)
@@ -109,7 +109,7 @@ class Weights:
         expert_scales: Array | None = None,
         layout: str = "rows",
     ) -> None:
-        self._shape = _sizes(shape, "shape", (2, 3), "(rows, cols) or (experts, rows, cols)")
+        self._shape = sizes(shape, "shape", (2, 3), "(rows, cols) or (experts, rows, cols)")
         experts, rows, cols = (1, *self._shape)[-3:]
         format = _core.format_name(text(format, "format"))
         if format in _SCALED_BY_EXPERT and expert_scales is None:
@@ -117,7 +117,7 @@ class Weights:
         side = None if scales is None else _scales(scales, format)
         if format == "int4" and block is None and side is not None and side.ndim > 1 and side.size:
             block = (1, cols // side.shape[-1]) if cols % side.shape[-1] == 0 else None
-        zeros = _small_integers(zero_points, "zero_points", np.uint8)
+        zeros = small_integers(zero_points, "zero_points", np.uint8)
         as_given = expert_stride is not None or text(layout, "layout").lower() != "rows"
         self._core = _core.Weights.make(
             format,
@@ -130,7 +130,7 @@ class Weights:
             block_shape(block),
             _arrays.parameter(expert_scales, "expert_scales"),
             zeros,
-            _small_integers(group_index, "group_index", np.int32),
+            small_integers(group_index, "group_index", np.int32),
         )
         # The counts are right by now, but transposed arrays would have them too.
         for name, array in (("scales", side), ("zero_points", zeros)):

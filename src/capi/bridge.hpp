@@ -22,6 +22,7 @@ struct moeq_linear { moeq::Linear value; };
 struct moeq_linear_group { moeq::LinearGroup value; };
 struct moeq_checkpoint { moeq::Checkpoint value; };
 struct moeq_layer { moeq::Layer value; };
+struct moeq_pending { moeq::Pending value; };
 // clang-format on
 
 namespace moeq::capi {
@@ -101,15 +102,18 @@ inline Options to_cpp(const moeq_options* given) {
             o.batch_invariant != 0, o.repack != 0};
 }
 
-inline CallOptions to_cpp(const moeq_call_options* given) {
-    return {.stream = widen<moeq_call_options>(given, MOEQ_CALL_OPTIONS_INIT, "call").stream};
-}
-
 template <class T>
 std::span<T> to_span(T* data, size_t count, const char* name) {
     require(data != nullptr || count == 0, name, " is null");
     return {data, count};
 }
+
+inline CallOptions to_cpp(const moeq_call_options* given) {
+    const auto call = widen<moeq_call_options>(given, MOEQ_CALL_OPTIONS_INIT, "call");
+    return {.stream = call.stream, .mask = to_span(call.mask, call.mask_count, "mask")};
+}
+
+void describe(const Weights& weights, moeq_weights_desc& desc);
 
 inline Shape shape_of(const moeq_weights& weights) {
     const auto* view = std::get_if<Weights>(&weights.value);

@@ -52,6 +52,19 @@ moeq_status moeq_layer_run(const moeq_layer* layer, moeq_const_matrix x, const m
     });
 }
 
+moeq_status moeq_layer_submit(const moeq_layer* layer, moeq_const_matrix x, const moeq_const_matrix* token_ids,
+                              moeq_matrix y, const moeq_call_options* call, moeq_pending** out) {
+    return create(out, [&] {
+        const Layer& block = non_null(layer, "layer").value;
+        if (token_ids == nullptr) return block.submit(to_cpp(x), to_cpp(y), to_cpp(call));
+        return block.submit(to_cpp(x), to_cpp(*token_ids), to_cpp(y), to_cpp(call));
+    });
+}
+
+moeq_status moeq_layer_experts(const moeq_layer* layer, moeq_experts** out) {
+    return create(out, [&] { return non_null(layer, "layer").value.experts(); });
+}
+
 moeq_status moeq_layer_route(const moeq_layer* layer, moeq_const_matrix x, const moeq_const_matrix* token_ids,
                              moeq_matrix ids, moeq_matrix weights, const moeq_call_options* call) {
     return guard([&] {

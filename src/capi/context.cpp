@@ -87,6 +87,10 @@ int32_t moeq_context_threads(const moeq_context* context) {
     return guard_value(0, [&] { return to_cpp(context).threads(); });
 }
 
+int32_t moeq_context_partitions(const moeq_context* context) {
+    return guard_value(0, [&] { return to_cpp(context).partitions(); });
+}
+
 const char* moeq_context_isa(const moeq_context* context) {
     return guard_value<const char*>(nullptr, [&] { return to_cpp(context).isa(); });
 }

@@ -43,7 +43,8 @@ moeq_status moeq_experts_create(const moeq_weights* gate, const moeq_weights* up
             .gate_bias = bias(c.gate_bias, non_null(up, "up")),
             .up_bias = bias(c.up_bias, *up),
             .down_bias = bias(c.down_bias, non_null(down, "down")),
-            .weight_before_expert = c.weight_before_expert != 0};
+            .weight_before_expert = c.weight_before_expert != 0,
+            .expert_map = to_span(c.expert_map, c.expert_map_count, "expert_map")};
         return Experts(gate != nullptr ? std::optional(gate->value) : std::nullopt, up->value, down->value, converted,
                        to_cpp(options));
     });
@@ -56,6 +57,25 @@ moeq_status moeq_experts_run(const moeq_experts* experts, moeq_const_matrix x, m
     return guard(
         [&] { non_null(experts, "experts").value(to_cpp(x), to_cpp(ids), to_cpp(weights), to_cpp(y), to_cpp(call)); });
 }
+
+moeq_status moeq_experts_submit(const moeq_experts* experts, moeq_const_matrix x, moeq_const_matrix ids,
+                                moeq_const_matrix weights, moeq_matrix y, const moeq_call_options* call,
+                                moeq_pending** out) {
+    return create(out, [&] {
+        return non_null(experts, "experts")
+            .value.submit(to_cpp(x), to_cpp(ids), to_cpp(weights), to_cpp(y), to_cpp(call));
+    });
+}
+
+moeq_status moeq_pending_wait(const moeq_pending* pending) {
+    return guard([&] { non_null(pending, "pending").value.wait(); });
+}
+
+int32_t moeq_pending_ready(const moeq_pending* pending) {
+    return guard_value(1, [&] { return non_null(pending, "pending").value.ready() ? 1 : 0; });
+}
+
+void moeq_pending_free(moeq_pending* pending) { delete pending; }
 
 size_t moeq_experts_explain(const moeq_experts* experts, int64_t tokens, char* text, size_t capacity) {
     return explain(experts, tokens, text, capacity);

@@ -3,26 +3,6 @@
 using namespace moeq;
 using namespace moeq::capi;
 
-namespace {
-
-void describe(const Weights& weights, moeq_weights_desc& desc) {
-    moeq_weights_desc whole = MOEQ_WEIGHTS_DESC_INIT;
-    whole.size = widen(&desc, whole, "desc").size;
-    whole.format = weights.format.name();
-    whole.shape = {weights.shape.experts, weights.shape.rows, weights.shape.cols};
-    whole.data = weights.data.data();
-    whole.data_bytes = weights.data.size();
-    whole.scales = weights.scales.data.data();
-    whole.scale_count = weights.scales.data.size() / size_of(weights.scales.type);
-    whole.scale_type = static_cast<moeq_scale_type>(weights.scales.type);
-    whole.block_rows = weights.block.rows;
-    whole.block_cols = weights.block.cols;
-    whole.expert_scales = weights.expert_scales.empty() ? nullptr : weights.expert_scales.data();
-    std::memcpy(&desc, &whole, whole.size);
-}
-
-}  // namespace
-
 moeq_status moeq_quantize(moeq_const_matrix values, const char* format, int64_t experts,
                           const moeq_quantize_options* options, moeq_weights** out, moeq_weights_desc* desc) {
     return create(out, [&] {

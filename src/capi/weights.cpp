@@ -18,6 +18,32 @@ std::span<const std::byte> to_bytes(const void* data, size_t bytes, const char* 
 
 }  // namespace
 
+void capi::describe(const Weights& weights, moeq_weights_desc& desc) {
+    require(weights.expert_data.empty(), "weights have a buffer for each expert");
+    const auto first = [](auto values) { return values.empty() ? nullptr : values.data(); };
+    const moeq_weights_desc whole{.size = widen<moeq_weights_desc>(&desc, MOEQ_WEIGHTS_DESC_INIT, "desc").size,
+                                  .format = weights.format.name(),
+                                  .shape = {weights.shape.experts, weights.shape.rows, weights.shape.cols},
+                                  .data = weights.data.data(),
+                                  .data_bytes = weights.data.size(),
+                                  .expert_stride = weights.expert_stride,
+                                  .expert_data = nullptr,
+                                  .scales = first(weights.scales.data),
+                                  .scale_count = weights.scales.data.size() / size_of(weights.scales.type),
+                                  .block_rows = weights.block.rows,
+                                  .block_cols = weights.block.cols,
+                                  .zero_points = first(weights.zero_points),
+                                  .zero_point_count = weights.zero_points.size(),
+                                  .group_index = first(weights.group_index),
+                                  .group_index_count = weights.group_index.size(),
+                                  .scale_type = static_cast<moeq_scale_type>(weights.scales.type),
+                                  .layout = static_cast<moeq_layout>(weights.layout),
+                                  .row_stride = weights.row_stride,
+                                  .col_stride = weights.col_stride,
+                                  .expert_scales = first(weights.expert_scales)};
+    std::memcpy(&desc, &whole, whole.size);
+}
+
 moeq_status moeq_weights_create(const moeq_weights_desc* desc, moeq_weights** out) {
     return create(out, [&] {
         const auto d = widen<moeq_weights_desc>(&non_null(desc, "desc"), MOEQ_WEIGHTS_DESC_INIT, "desc");
@@ -59,6 +85,10 @@ const char* moeq_weights_format(const moeq_weights* weights) {
 moeq_shape moeq_weights_shape(const moeq_weights* weights) {
     const Shape shape = guard_value(Shape{0, 0, 0}, [&] { return shape_of(non_null(weights, "weights")); });
     return {shape.experts, shape.rows, shape.cols};
+}
+
+moeq_status moeq_weights_describe(const moeq_weights* weights, moeq_weights_desc* desc) {
+    return guard([&] { describe(as_kind<Weights>(weights, "weights are packed"), non_null(desc, "desc")); });
 }
 
 moeq_status moeq_weights_dequantize(const moeq_weights* weights, float* out, size_t count) {

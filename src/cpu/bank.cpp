@@ -1,7 +1,6 @@
 #include "cpu/bank.hpp"
 
 #include <algorithm>
-#include <cstring>
 
 #include "formats/side_scales.hpp"
 
@@ -14,16 +13,18 @@ int64_t packed_panel_bytes(const Weights& weights) {
     return round_up(weights.format.row_bytes(weights.shape.cols), weights.format.info().block_bytes) * kPanelRows;
 }
 
-Bank view_without_scales(const Weights& weights) {
+Bank view_without_scales(const Weights& weights, const cpu::Device& device) {
     Bank bank;
     bank.format = weights.format;
     bank.kernels = &kernel_format(weights);
     bank.shape = weights.shape;
     bank.source = RowLayout(weights);
-    bank.panel_stride = bank.source.row_offset(kPanelRows);
+    if (weights.format.has_block_scales()) bank.block = scale_block(weights);
+    bank.panel_bytes = bank.source.row_offset(kPanelRows);
+    bank.packer = &device.path.common->packers[bank.kernels->index()];
     bank.expert_scales.assign(weights.expert_scales.begin(), weights.expert_scales.end());
     for (int64_t e = 0; e < weights.shape.experts; ++e) {
-        bank.experts.push_back(reinterpret_cast<const uint8_t*>(weights.expert(e).data()));
+        bank.in_source.push_back(reinterpret_cast<const uint8_t*>(weights.expert(e).data()));
     }
     return bank;
 }
@@ -32,15 +33,15 @@ Bank view_without_scales(const Weights& weights) {
 std::span<const std::byte> source_of(const Bank& source, int64_t expert, int64_t first, int64_t end) {
     const auto offset = [&](int64_t panel) {
         if (panel >= source.panels()) return source.source.extent;
-        return source.source.order == Layout::rows ? std::max<int64_t>(panel, 0) * source.panel_stride : 0;
+        return source.source.order == Layout::rows ? std::max<int64_t>(panel, 0) * source.panel_bytes : 0;
     };
-    return std::as_bytes(std::span(source.experts[expert] + offset(first), offset(end) - offset(first)));
+    return std::as_bytes(std::span(source.in_source[expert] + offset(first), offset(end) - offset(first)));
 }
 
 }  // namespace
 
 Bank Bank::view(const Weights& weights, const cpu::Device& device) {
-    Bank bank = view_without_scales(weights);
+    Bank bank = view_without_scales(weights, device);
     bank.owner = weights.owner;
     bank.scales = {weights, device, false};
     return bank;
@@ -52,17 +53,17 @@ int64_t Bank::packed_bytes(const Weights& weights) {
 }
 
 Bank Bank::pack(const Weights& weights, const cpu::Device& device, const PackOptions& options) {
-    const Bank source = view_without_scales(weights);
+    const Bank source = view_without_scales(weights, device);
     const int64_t panels = source.panels();
     const int64_t total = source.shape.experts * panels;
     const int64_t panel_bytes = packed_panel_bytes(weights);
     Bank bank = source;
     bank.packed = true;
-    bank.panel_stride = panel_bytes;
-    bank.memory = Pages(total * panel_bytes, "packed weights");
+    bank.in_source.clear();
+    bank.panel_bytes = panel_bytes;
+    bank.memory = {device.team, source.shape.experts, panels, panel_bytes, "packed weights"};
     bank.scales = {weights, device, true};
     for (int64_t e = 0; e < bank.shape.experts; ++e) {
-        bank.experts[e] = bank.memory.data() + e * panels * panel_bytes;
         if (options.consumed && weights.format.has_block_scales()) options.consumed(ScaleGrid(weights).expert(e));
     }
 
@@ -70,13 +71,10 @@ Bank Bank::pack(const Weights& weights, const cpu::Device& device, const PackOpt
     // queue for each other's page faults.
     constexpr int64_t kShareBytes = 4 << 20;
     const int64_t share = ceil_div(kShareBytes, panel_bytes);
-    const auto pack_panel = device.path.common->packers[bank.kernels->index()].panel;
     for (int64_t begin = 0; begin < total; begin += share * device.threads) {
         const int64_t end = std::min(total, begin + share * device.threads);
-        device.split(end - begin, ceil_div(share, 16), [&](int64_t first, int64_t last) {
-            for (int64_t i = begin + first; i < begin + last; ++i) {
-                pack_panel(source.panel(i / panels, i % panels), bank.memory.data() + i * panel_bytes);
-            }
+        bank.memory.fill(device, {begin, end}, [&](int64_t expert, int64_t panel, uint8_t* out) {
+            bank.packer->panel(source.panel(expert, panel), out);
         });
         for (int64_t e = begin / panels; options.consumed && e * panels < end; ++e) {
             options.consumed(source_of(source, e, begin - e * panels, end - e * panels));
@@ -85,21 +83,17 @@ Bank Bank::pack(const Weights& weights, const cpu::Device& device, const PackOpt
     return bank;
 }
 
-void Bank::unpack(const uint8_t* panels, uint8_t* out) const {
-    for (int64_t row = 0; row < shape.rows; ++row, out += source.row_bytes) {
-        const uint8_t* data = panels + row / kPanelRows * panel_stride;
-        for (int64_t offset = 0; offset < source.row_bytes;) {
-            for (const auto [unit, count, dealt_bits] : kernels->fields) {
-                for (int i = 0; i < count && offset < source.row_bytes; ++i, offset += unit) {
-                    const uint8_t* from = data + offset * kPanelRows + row % kPanelRows * unit;
-                    if (dealt_bits != 0) {
-                        store(out + offset, format::undeal(load<uint32_t>(from), dealt_bits));
-                    } else {
-                        std::memcpy(out + offset, from, std::min<int64_t>(unit, source.row_bytes - offset));
-                    }
-                }
-            }
-        }
+void Bank::copy_rows(int64_t expert, cpu::Interval rows, cpu::Interval bytes, uint8_t* out,
+                     const uint8_t* fetched) const {
+    if (!packed) {
+        return source.copy_rows(in_source[expert], rows.first, rows.size(), bytes.first, bytes.size(), out,
+                                bytes.size());
+    }
+    for (int64_t row = rows.first, count = 0; row < rows.end; row += count, out += count * bytes.size()) {
+        const int64_t index = row / kPanelRows;
+        count = std::min(rows.end, (index + 1) * kPanelRows) - row;
+        packer->unpack({fetched != nullptr ? fetched + index * panel_bytes : memory.at(expert, index),
+                        static_cast<int>(row % kPanelRows), static_cast<int>(count), bytes.first, bytes.size(), out});
     }
 }
 

@@ -5,11 +5,11 @@
 #include <vector>
 
 #include "cpu/device.hpp"
+#include "cpu/panel_array.hpp"
 #include "cpu/path.hpp"
 #include "cpu/scale_table.hpp"
 #include "formats/registry.hpp"
 #include "moeq/weights.hpp"
-#include "support/pages.hpp"
 
 namespace moeq {
 
@@ -22,12 +22,14 @@ struct Bank {
     Format format;
     const FormatInfo* kernels = nullptr;  ///< The format, or its variant for these weights.
     Shape shape;
+    BlockShape block;  ///< Of the side scales, if there are any.
     bool packed = false;
     RowLayout source;
-    int64_t panel_stride = 0;
-    std::vector<const uint8_t*> experts;
-    Pages memory;                       ///< If packed.
-    std::shared_ptr<const void> owner;  ///< If not.
+    int64_t panel_bytes = 0;  ///< In the source, if the weights are not packed.
+    cpu::PanelArray memory;   ///< If packed.
+    const cpu::PackKernel* packer = nullptr;
+    std::vector<const uint8_t*> in_source;  ///< If not: each expert.
+    std::shared_ptr<const void> owner;
     cpu::ScaleTable scales;
     std::vector<float> expert_scales;
     /// If the weights are on a GPU. Then only the description above is left here.
@@ -39,17 +41,17 @@ struct Bank {
     static int64_t packed_bytes(const Weights& weights);
 
     /// Of a packed bank.
-    int64_t bytes() const {
-        return std::ssize(expert_scales) * 4 + scales.bytes() + static_cast<int64_t>(memory.size());
-    }
+    int64_t bytes() const { return std::ssize(expert_scales) * 4 + scales.bytes() + memory.bytes(); }
     int64_t panels() const { return ceil_div(shape.rows, cpu::kPanelRows); }
     cpu::Panel panel(int64_t expert, int64_t index) const {
         const auto rows = static_cast<int>(std::min<int64_t>(cpu::kPanelRows, shape.rows - index * cpu::kPanelRows));
-        return {experts[expert] + index * panel_stride, packed ? nullptr : &source, rows, shape.cols,
-                scales.panel(expert, index)};
+        return {packed ? memory.at(expert, index) : in_source[expert] + index * panel_bytes, packed ? nullptr : &source,
+                rows, shape.cols, scales.panel(expert, index)};
     }
-    /// Writes the source bytes of an expert, from its packed panels.
-    void unpack(const uint8_t* panels, uint8_t* out) const;
+    /// Writes some bytes of some rows of an expert, as Layout::rows has them, with no gaps. If the weights are on a
+    /// GPU, `fetched` has the expert's panels.
+    void copy_rows(int64_t expert, cpu::Interval rows, cpu::Interval bytes, uint8_t* out,
+                   const uint8_t* fetched = nullptr) const;
 };
 
 }  // namespace moeq

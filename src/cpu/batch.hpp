@@ -1,14 +1,12 @@
 #pragma once
 
-// The tokens of one parallel region: how they are prepared, and which expert multiplies which.
+// The tokens of one parallel region: which expert multiplies which.
 
 #include <algorithm>
 #include <cstdint>
-#include <numeric>
 #include <span>
 
 #include "cpu/projection.hpp"
-#include "quantize/activations.hpp"
 #include "support/scratch.hpp"
 
 namespace moeq::cpu {
@@ -31,24 +29,33 @@ struct Run {
 
 inline constexpr int kLongestRun = 72;
 
-/// Bytes from one prepared row to the next. An odd number of cache lines spreads a tile's rows over the cache's sets.
-inline int64_t prepared_stride(Arithmetic arithmetic, int64_t cols) {
-    return (ceil_div(ceil_div(cols, kStepCols) * kStepBytes[arithmetic], 64) | 1) * 64;
-}
+/// Runs are as long as lets their tokens stay in the second-level cache while the weights stream past.
+struct RunLimit {
+    int longest = kLongestRun;
+    int multiple = 24;  ///< Cuts fall on multiples of this, to fill register tiles.
 
-/// Cuts each expert's rows into runs whose tokens stay in the second-level cache while the weights stream past.
+    /// Makes it short enough for this projection too.
+    void fit(const Projection& projection) {
+        const Method& method = projection.method(kLongestRun);
+        // Processors with tile registers have twice the cache.
+        const int64_t cache_bytes = method.stacked ? 1 << 20 : 512 << 10;
+        const int tile = method.stacked ? kTileTokens : RunLimit().multiple;
+        const int64_t tiles = cache_bytes / prepared_stride(method.arithmetic, projection.shape().cols) / tile;
+        const auto most = static_cast<int>(std::clamp<int64_t>(tiles, 1, kLongestRun / tile)) * tile;
+        if (most < longest) *this = {most, tile};
+    }
+};
+
+/// Cuts each expert's rows into runs.
 class Runs {
   public:
-    Runs(const Assignment& assignment, int64_t token_bytes) : assignment_(assignment) {
-        constexpr int64_t kCacheBytes = 512 << 10;
-        longest_ = static_cast<int>(std::clamp<int64_t>(kCacheBytes / token_bytes / kTile, 1, kLongestRun / kTile));
-        longest_ *= kTile;
-    }
+    Runs(const Assignment& assignment, RunLimit limit) : assignment_(assignment), limit_(limit) {}
 
+    int64_t longest() const { return std::min<int64_t>(limit_.longest, assignment_.slots); }
     /// For the worst routing, so that the scratch does not grow from call to call.
     int64_t most() const {
         return std::min<int64_t>(std::ssize(assignment_.expert_begin), assignment_.slots) +
-               assignment_.slots / longest_;
+               assignment_.slots / limit_.longest;
     }
     void carve(Carver& carver) { runs_ = carver.take<Run>(most()); }
 
@@ -57,7 +64,7 @@ class Runs {
         for (int32_t expert = 0; expert + 1 < std::ssize(begin); ++expert) {
             for (int32_t row = begin[expert]; row < begin[expert + 1]; row += runs_[count_++].count) {
                 const int32_t rest = begin[expert + 1] - row;
-                const int32_t even = round_up(ceil_div(rest, ceil_div(rest, longest_)), kTile);
+                const int32_t even = round_up(ceil_div(rest, ceil_div(rest, limit_.longest)), limit_.multiple);
                 runs_[count_] = {expert, row, std::min(rest, even)};
             }
         }
@@ -67,54 +74,10 @@ class Runs {
     const Run& operator[](int64_t index) const { return runs_[index]; }
 
   private:
-    /// Cuts fall on multiples of this, to fill register tiles.
-    static constexpr int kTile = 24;
-
     const Assignment& assignment_;
-    int longest_;
+    RunLimit limit_;
     Run* runs_ = nullptr;
     int64_t count_ = 0;
-};
-
-/// A matrix of tokens, converted once to each arithmetic that will read it.
-class PreparedTokens {
-  public:
-    /// Each row of x serves `slots_per_row` consecutive slots.
-    PreparedTokens(const ConstMatrix& x, int64_t slots_per_row)
-        : x_(x), slots_per_row_(static_cast<int32_t>(slots_per_row)) {}
-
-    void want(const Projection& reader) {
-        strides_[reader.arithmetic()] = prepared_stride(reader.arithmetic(), x_.cols);
-        if (reader.arithmetic() == kFloat) rounding_ = reader.rounding();
-    }
-    int64_t bytes_per_token() const { return std::accumulate(strides_, strides_ + kArithmetics, int64_t{0}); }
-    void carve(Carver& carver) {
-        for (int a = 0; a < kArithmetics; ++a) rows_[a] = carver.take<uint8_t>(x_.rows * strides_[a]);
-    }
-
-    void prepare(const Path& path, int64_t row) const {
-        for (int a = 0; a < kArithmetics; ++a) {
-            if (strides_[a] == 0) continue;
-            path.arithmetics[a]->prepare(x_.at(row), x_.dtype, x_.cols, rows_[a] + row * strides_[a]);
-        }
-        if (rounding_ != Precision::f32) {
-            round_activations(rounding_, reinterpret_cast<float*>(rows_[kFloat] + row * strides_[kFloat]), x_.cols);
-        }
-    }
-
-    /// The token of each row of a run.
-    void gather(Arithmetic arithmetic, const Assignment& assignment, const Run& run, const void** tokens) const {
-        for (int i = 0; i < run.count; ++i) {
-            tokens[i] = rows_[arithmetic] + assignment.slot(run.first_row + i) / slots_per_row_ * strides_[arithmetic];
-        }
-    }
-
-  private:
-    ConstMatrix x_;
-    int32_t slots_per_row_;
-    Precision rounding_ = Precision::f32;
-    int64_t strides_[kArithmetics] = {};
-    uint8_t* rows_[kArithmetics] = {};
 };
 
 /// How many of `tokens` go through one parallel region, so that scratch stays bounded. The chunks come out even.

@@ -17,8 +17,16 @@ void Device::run(int workers, void (*work)(void* job, int worker), void* job) co
     if (workers == 1) return work(job, 0);
     if (executor) return executor(workers, work, job);
     // Always the whole team, since GNU OpenMP ends the threads that a smaller one leaves out.
-#pragma omp parallel for schedule(static, 1) num_threads(threads)
-    for (int worker = 0; worker < workers; ++worker) work(job, worker);
+#pragma omp parallel num_threads(threads)
+    {
+        const int self = omp_get_thread_num(), size = omp_get_num_threads();
+        // The caller's thread stays free: the threads and processes that it starts would inherit a mask.
+        if (size == threads && size > 1) {
+            const Site& site = team.site(team.partition_of(self));
+            self == 0 ? site.visit() : site.pin_thread();
+        }
+        for (int worker = self; worker < workers; worker += size) work(job, worker);
+    }
 }
 
 }  // namespace moeq::cpu

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "cpu/path.hpp"
+#include "cpu/team.hpp"
 #include "moeq/context.hpp"
 #include "support/scratch.hpp"
 
@@ -12,8 +13,9 @@ namespace moeq::cpu {
 /// The CPU as a context sees it.
 struct Device {
     const Path& path;
-    int threads;
+    Team team;
     Executor executor;
+    int threads = team.threads();
     ScratchPool scratch = {};
 
     /// The workers worth starting for this many tasks.
@@ -31,6 +33,16 @@ struct Device {
     void split(int64_t count, int64_t grain, Body body) const {
         const int workers = workers_for(count / grain);
         run(workers, [&](int worker) { body(count * worker / workers, count * (worker + 1) / workers); });
+    }
+
+    /// Calls `body(partition, share)` for each seat. `share(interval)` is the seat's part of its crew's work.
+    template <class Body>
+    void by_partition(Body body) const {
+        run(team.seats(), [&](int seat) {
+            const int partition = team.partition_of(seat);
+            const Interval crew = team.crew(partition);
+            body(partition, [&](Interval work) { return work.share(seat - crew.first, crew.size()); });
+        });
     }
 };
 

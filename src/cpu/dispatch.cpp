@@ -5,50 +5,40 @@
 
 #include "support/names.hpp"
 
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
-
 namespace moeq::cpu {
 namespace {
 
-struct BuiltPath : Path {
-    bool runnable;
-};
-
-std::vector<BuiltPath> detect() {
-    std::vector<BuiltPath> paths;
-#ifdef __x86_64__
-    // The builtins also check that the system saves the registers. Clang's have no name for F16C.
-    __builtin_cpu_init();
-    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-    const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
-    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && f16c;
-    const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-    const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-    const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
-    paths = {
-        {{"avx512_bf16", &kAvx512Common, {&kAvx512VnniInt8, &kAvx512Bf16, &kAvx512Float}}, bf16},
-        {{"avx512_vnni", &kAvx512Common, {&kAvx512VnniInt8, nullptr, &kAvx512Float}}, vnni},
-        {{"avx512_gather", &kAvx512Common, {&kAvx512GatherInt8, nullptr, &kAvx512Float}}, vnni},
-        {{"avx512", &kAvx512Common, {&kAvx512Int8, nullptr, &kAvx512Float}}, avx512},
-        {{"avx2", &kAvx2Common, {&kAvx2Int8, nullptr, &kAvx2Float}}, avx2},
-    };
-    // FP16 marks Sapphire Rapids and later: they gather quickly, and multiply bf16 at half their rate for f32.
-    const bool fp16 = __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 && (edx & bit_AVX512FP16) != 0;
-    if (fp16 && __builtin_cpu_is("intel")) std::swap(paths[0], paths[2]);
-#endif
-    paths.push_back({{"portable", &kPortableCommon, {&kPortableInt8, nullptr, &kPortableFloat}}, true});
-    return paths;
-}
-
 const std::vector<BuiltPath>& built_paths() {
-    static const std::vector<BuiltPath> paths = detect();
+    static const std::vector<BuiltPath> paths = paths_for(detect_features());
     return paths;
 }
 
 }  // namespace
+
+std::vector<BuiltPath> paths_for([[maybe_unused]] const Features& has) {
+    std::vector<BuiltPath> paths;
+#if defined(__x86_64__)
+    paths = {
+        {{"amx", &kAvx512Common, {&kAvx512GatherInt8, nullptr, &kAvx512Float}, {&kAmxInt8, &kAmxBf16}},
+         has.amx && request_tiles()},
+        {{"avx512_bf16", &kAvx512Common, {&kAvx512VnniInt8, &kAvx512Bf16, &kAvx512Float}, {}}, has.avx512_bf16},
+        {{"avx512_vnni", &kAvx512Common, {&kAvx512VnniInt8, nullptr, &kAvx512Float}, {}}, has.avx512_vnni},
+        {{"avx512_gather", &kAvx512Common, {&kAvx512GatherInt8, nullptr, &kAvx512Float}, {}}, has.avx512_vnni},
+        {{"avx512", &kAvx512Common, {&kAvx512Int8, nullptr, &kAvx512Float}, {}}, has.avx512},
+        {{"avx_vnni", &kAvx2Common, {&kAvxVnniInt8, nullptr, &kAvx2Float}, {}}, has.avx_vnni},
+        {{"avx2", &kAvx2Common, {&kAvx2Int8, nullptr, &kAvx2Float}, {}}, has.avx2},
+    };
+    if (has.prefers_gathers) std::swap(paths[1], paths[3]);
+#elif defined(__aarch64__)
+    paths = {
+        {{"neon_i8mm", &kNeonCommon, {&kNeonDotInt8, nullptr, &kNeonFloat}, {&kNeonI8mmInt8}}, has.i8mm},
+        {{"neon_dot", &kNeonCommon, {&kNeonDotInt8, nullptr, &kNeonFloat}, {}}, has.dot},
+        {{"neon", &kNeonCommon, {&kNeonInt8, nullptr, &kNeonFloat}, {}}, true},
+    };
+#endif
+    paths.push_back({{"portable", &kPortableCommon, {&kPortableInt8, nullptr, &kPortableFloat}, {}}, true});
+    return paths;
+}
 
 std::vector<const Path*> runnable_paths() {
     std::vector<const Path*> paths;

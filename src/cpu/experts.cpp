@@ -2,30 +2,42 @@
 //
 //   prepare   a task for each token: quantize it, once for all its experts
 //   gate/up   a task for each run and panel: both products, the activation, and one prepared step of the down input
-//   round     only for a precision that the CPU cannot multiply in, a task for each row of the down input
+//   round     only for a precision that the CPU cannot multiply in, a task for each run of the down input
 //   down      a task for each strip of output columns: every expert's product, added in the order of the plan
 //
-// A strip has one owner and one order of addition, so the result does not depend on the threads. When strips are too
-// few for the threads, the down products are computed first, a task for each run and panel, and strips only add.
+// A strip has one owner and one order of addition, so the result depends on neither threads nor partitions. All that
+// passes between partitions is the prepared down input. When tasks are too few for the threads, ExpertsSchedule cuts
+// them smaller.
 
 #include "cpu/experts.hpp"
 
 #include <cstring>
+#include <memory>
 
-#include "cpu/phase.hpp"
+#include "cpu/schedule.hpp"
+#include "cpu/tokens.hpp"
 
 namespace moeq::cpu {
 namespace {
 
-PreparedTokens inputs_of(const ExpertLayer& layer, const ConstMatrix& x, int64_t slots_per_token) {
-    PreparedTokens inputs(x, slots_per_token);
+PreparedTokens inputs_of(const ExpertLayer& layer, const ConstMatrix& x, int64_t slots) {
+    PreparedTokens inputs(x, slots);
     inputs.want(layer.up);
     if (layer.gate) inputs.want(*layer.gate);
     return inputs;
 }
 
+/// The vector kernel's arithmetic is never the narrower.
 int64_t intermediate_stride(const ExpertLayer& layer) {
-    return prepared_stride(layer.down.arithmetic(), layer.down.shape().cols);
+    return prepared_stride(layer.down.method(1).arithmetic, layer.down.shape().cols);
+}
+
+RunLimit run_limit(const ExpertLayer& layer) {
+    RunLimit limit;
+    if (layer.gate) limit.fit(*layer.gate);
+    limit.fit(layer.up);
+    limit.fit(layer.down);
+    return limit;
 }
 
 class ExpertsRegion {
@@ -39,68 +51,55 @@ class ExpertsRegion {
           base_(base),
           y_(y),
           slots_per_token_(static_cast<int32_t>(assignment.slots / x.rows)),
-          inputs_(inputs_of(layer, x, slots_per_token_)),
+          inputs_(inputs_of(layer, x, assignment.slots)),
           intermediate_stride_(intermediate_stride(layer)),
-          runs_(assignment, std::max(inputs_.bytes_per_token(), intermediate_stride_)),
+          runs_(assignment, run_limit(layer)),
           up_panels_(layer.up.bank().panels()),
           down_panels_(layer.down.bank().panels()),
-          products_first_(down_panels_ < kStripsPerThread * device.threads && device.threads > 1 &&
-                          assignment.slots <= kMostSlotsForProductsFirst),
-          strip_panels_(choose_strip_panels()) {}
+          schedule_(device.team, {x.rows, assignment.slots, up_panels_, down_panels_, intermediate_stride_,
+                                  layer.gate.has_value()}) {}
 
     void run(Stopwatch& watch) {
         const ScratchPool::Lease lease(device_.scratch, [&](Carver& carver) { carve(carver); });
         runs_.cut();
-        const int workers = device_.workers_for(runs_.size() * std::max(up_panels_, down_panels_));
-        prepare_.start(y_.rows, workers);
-        gate_up_.start(runs_.size() * up_panels_, workers);
-        const Precision rounding = layer_.down.rounding();
-        round_.start(rounding != Precision::f32 ? assignment_.expert_begin.back() : 0, workers);
-        products_.start(products_first_ ? runs_.size() * down_panels_ : 0, workers);
-        strips_.start(ceil_div(down_panels_, strip_panels_), workers);
+        if (schedule_.gate_apart()) std::uninitialized_value_construct_n(half_done_, runs_.size() * up_panels_);
+        const int workers = schedule_.start(runs_.size(), layer_.down.rounding() != Precision::f32);
         watch.lap(&StageTimes::plan);
-
-        device_.run(workers, [&](int worker) {
-            prepare_.work(worker, [&](int64_t token, int64_t) { inputs_.prepare(device_.path, token); });
-            gate_up_.work(worker, [&](int64_t task, int64_t next) {
-                gate_up(place_of(task, up_panels_), place_of(next, up_panels_));
-            });
-            round_.work(worker, [&](int64_t row, int64_t) {
-                auto* values = reinterpret_cast<float*>(intermediate_ + row * intermediate_stride_);
-                round_activations(rounding, values, layer_.down.shape().cols);
-            });
-            products_.work(worker, [&](int64_t task, int64_t next) {
-                const Place place = place_of(task, down_panels_);
-                multiply_down(place, place_of(next, down_panels_), stored_product(runs_[place.run], place.panel));
-            });
-            strips_.work(worker, [&](int64_t strip, int64_t next) { sum_strip(strip, next, worker); });
-        });
-        watch.lap(&StageTimes::quantize, prepare_.finished_at());
-        watch.lap(&StageTimes::gate_up, std::max(prepare_.finished_at(), gate_up_.finished_at()));
+        device_.run(workers, [&](int worker) { work(worker); });
+        const Clock::time_point prepared = schedule_.prepare.finished_at();
+        watch.lap(&StageTimes::quantize, prepared);
+        watch.lap(&StageTimes::gate_up, std::max(prepared, schedule_.gate_up.finished_at()));
         watch.lap(&StageTimes::down);
     }
 
   private:
-    static constexpr int64_t kStripsPerThread = 4;
-    static constexpr int64_t kMostSlotsForProductsFirst = 256;
-
-    /// Every strip reads the whole down input. While that fits in cache, narrow strips balance best; after that they
-    /// are as wide as the cache can hold their sums.
-    int64_t choose_strip_panels() const {
-        constexpr int64_t kCacheBytes = 512 << 10;
-        if (assignment_.slots * intermediate_stride_ <= kCacheBytes / 2) return 1;
-        const int64_t cached = kCacheBytes / (y_.rows * static_cast<int64_t>(sizeof(TileRow)));
-        return std::max<int64_t>(1, std::min(cached, down_panels_ / (kStripsPerThread * device_.threads)));
-    }
+    using Reader = PreparedTokens::Reader;
 
     void carve(Carver& carver) {
-        inputs_.carve(carver);
+        inputs_.carve(carver, device_.threads, runs_.longest());
         runs_.carve(carver);
-        for (Phase* phase : {&prepare_, &gate_up_, &round_, &products_, &strips_})
-            phase->carve(carver, device_.threads);
-        intermediate_ = carver.take<uint8_t>(assignment_.slots * intermediate_stride_);
-        stored_products_ = carver.take<TileRow>(products_first_ ? down_panels_ * assignment_.slots : 0);
-        sums_ = carver.take<TileRow>(device_.threads * strip_panels_ * y_.rows);
+        schedule_.carve(carver);
+        const int64_t halves = schedule_.gate_apart() ? up_panels_ * assignment_.slots : 0;
+        half_done_ = carver.take<std::atomic<bool>>(halves);
+        stored_halves_ = carver.take<TileRow>(2 * halves);
+        intermediate_ = carver.take<uint8_t>(assignment_.slots * intermediate_stride_ + kStackOvershoot);
+        stored_products_ = carver.take<TileRow>(schedule_.products_first() ? down_panels_ * assignment_.slots : 0);
+        sums_ = carver.take<TileRow>(device_.threads * schedule_.strip_panels() * y_.rows);
+    }
+
+    void work(int worker) {
+        schedule_.prepare.work(worker, [&](Task task, Task) { inputs_.prepare(item_of(task, y_.rows)); });
+        Reader reader(inputs_, assignment_, worker);
+        schedule_.gate_up.work(worker, [&](Task task, Task next) {
+            if (schedule_.gate_apart()) return gate_or_up(task, next, reader);
+            gate_and_up(place_of(task, up_panels_), place_of(next, up_panels_), reader);
+        });
+        schedule_.round.work(worker, [&](Task task, Task) { round(runs_[item_of(task, runs_.size())]); });
+        schedule_.products.work(worker, [&](Task task, Task next) {
+            const Place place = place_of(task, down_panels_);
+            multiply_down(place, place_of(next, down_panels_), stored_product(runs_[place.run], place.panel));
+        });
+        schedule_.strips.work(worker, [&](Task task, Task next) { sum_strip(strip_of(task), strip_of(next), worker); });
     }
 
     /// A run and a panel of its expert.
@@ -109,47 +108,79 @@ class ExpertsRegion {
         int64_t panel;
     };
 
-    /// Tasks count through each run's panels. In 32 bits, since a 64-bit division takes a visible share of a task.
-    static Place place_of(int64_t task, int64_t panels) {
-        const uint32_t run = static_cast<uint32_t>(task) / static_cast<uint32_t>(panels);
-        return {run, task - run * panels};
+    int64_t item_of(Task task, int64_t count) const { return device_.team.item(task.partition, count, task.col); }
+    Place place_of(Task task, int64_t panels) const { return {task.row, item_of(task, panels)}; }
+    Interval strip_of(Task task) const {
+        const Interval slice = device_.team.slice(task.partition, down_panels_);
+        const int64_t first = slice.first + task.col * schedule_.strip_panels();
+        return {first, std::min(slice.end, first + schedule_.strip_panels())};
     }
 
     Panel panel_of(const Projection& projection, Place place) const {
         return projection.bank().panel(runs_[place.run].expert, place.panel);
     }
 
-    void gate_up(Place place, Place next_place) const {
+    void multiply_input(const Projection& projection, Place place, const Panel& next, Reader& reader,
+                        TileRow* out) const {
         const Run& run = runs_[place.run];
-        const int64_t panel = place.panel;
-        const auto multiply = [&](const Projection& projection, const Panel& next, TileRow* out) {
-            const void* tokens[kLongestRun];
-            inputs_.gather(projection.arithmetic(), assignment_, run, tokens);
-            projection.multiply(run.expert, panel_of(projection, place), next, tokens, run.count, out);
-        };
+        const void* const* tokens = reader.gather(projection.method(run.count), run);
+        projection.multiply(run.expert, panel_of(projection, place), next, tokens, run.count, out);
+    }
+
+    void gate_and_up(Place place, Place next, Reader& reader) const {
         TileRow gate[kLongestRun];
         TileRow up[kLongestRun];
-        if (layer_.gate) multiply(*layer_.gate, panel_of(layer_.up, place), gate);
-        multiply(layer_.up, panel_of(layer_.gate ? *layer_.gate : layer_.up, next_place), up);
+        if (layer_.gate) multiply_input(*layer_.gate, place, panel_of(layer_.up, place), reader, gate);
+        multiply_input(layer_.up, place, panel_of(layer_.gate ? *layer_.gate : layer_.up, next), reader, up);
+        activate(place, layer_.gate ? gate : nullptr, up);
+    }
 
-        const Arithmetic arithmetic = layer_.down.arithmetic();
-        device_.path.arithmetics[arithmetic]->activate({
+    /// Even columns of tasks are the gate's.
+    void gate_or_up(Task task, Task next, Reader& reader) const {
+        const auto projection = [&](Task t) -> auto& {
+            return layer_.gate && t.col % 2 == 0 ? *layer_.gate : layer_.up;
+        };
+        const auto locate = [&](Task t) { return place_of({t.partition, t.row, t.col / 2}, up_panels_); };
+        const Place place = locate(task);
+        TileRow* const gate = stored_halves_ + 2 * place.panel * assignment_.slots + runs_[place.run].first_row;
+        TileRow* const up = gate + assignment_.slots;
+        multiply_input(projection(task), place, panel_of(projection(next), locate(next)), reader,
+                       task.col % 2 == 0 ? gate : up);
+        if (half_done_[place.run * up_panels_ + place.panel].exchange(true, std::memory_order_acq_rel)) {
+            activate(place, gate, up);
+        }
+    }
+
+    uint8_t* intermediate_of(int64_t row) const { return intermediate_ + row * intermediate_stride_; }
+
+    void activate(Place place, const TileRow* gate, TileRow* up) const {
+        const Run& run = runs_[place.run];
+        const Method& down = layer_.down.method(run.count);
+        const int64_t step_bytes = kStepBytes[down.arithmetic];
+        down.rows->activate({
             .activation = &layer_.activation,
-            .gate = layer_.gate ? gate : nullptr,
-            .gate_bias = layer_.gate_bias.at(run.expert, panel),
-            .up_bias = layer_.up_bias.at(run.expert, panel),
+            .gate = gate,
+            .gate_bias = layer_.gate_bias.at(run.expert, place.panel),
+            .up_bias = layer_.up_bias.at(run.expert, place.panel),
             .input_weights = layer_.weight_before_expert ? weight_of_row_ + run.first_row : nullptr,
             .up = up,
             .count = run.count,
-            .out = intermediate_ + run.first_row * intermediate_stride_ + panel * kStepBytes[arithmetic],
-            .out_stride = static_cast<size_t>(intermediate_stride_),
+            .out = intermediate_of(run.first_row) + place.panel * step_bytes * (down.stacked ? run.count : 1),
+            .out_stride = static_cast<size_t>(down.stacked ? step_bytes : intermediate_stride_),
         });
+    }
+
+    void round(const Run& run) const {
+        for (int i = 0; i < run.count && layer_.down.method(run.count).arithmetic == kFloat; ++i) {
+            auto* values = reinterpret_cast<float*>(intermediate_of(run.first_row + i));
+            round_activations(layer_.down.rounding(), values, layer_.down.shape().cols);
+        }
     }
 
     void multiply_down(Place place, Place next_place, TileRow* out) const {
         const Run& run = runs_[place.run];
         const void* tokens[kLongestRun];
-        for (int i = 0; i < run.count; ++i) tokens[i] = intermediate_ + (run.first_row + i) * intermediate_stride_;
+        for (int i = 0; i < run.count; ++i) tokens[i] = intermediate_of(run.first_row + i);
         layer_.down.multiply(run.expert, panel_of(layer_.down, place), panel_of(layer_.down, next_place), tokens,
                              run.count, out);
     }
@@ -158,10 +189,10 @@ class ExpertsRegion {
         return stored_products_ + panel * assignment_.slots + run.first_row;
     }
 
-    void sum_strip(int64_t strip, int64_t next_strip, int worker) const {
-        const int64_t first = strip * strip_panels_;
-        const int64_t end = std::min(down_panels_, first + strip_panels_);
-        TileRow* const sums = sums_ + worker * strip_panels_ * y_.rows;  // [panel][token]
+    void sum_strip(Interval strip, Interval next_strip, int worker) const {
+        const int64_t first = strip.first, end = strip.end;
+        const bool stored = schedule_.products_first();
+        TileRow* const sums = sums_ + worker * schedule_.strip_panels() * y_.rows;  // [panel][token]
         std::memset(sums, 0, (end - first) * y_.rows * sizeof(TileRow));
         const auto for_each_sum = [&](auto visit) {
             for (int64_t token = 0; token < y_.rows; ++token) {
@@ -182,14 +213,13 @@ class ExpertsRegion {
             const Run& run = runs_[index];
             int32_t tokens[kLongestRun];
             for (int i = 0; i < run.count; ++i) tokens[i] = assignment_.slot(run.first_row + i) / slots_per_token_;
-            const Place after_run =
-                index + 1 < runs_.size() ? Place{index + 1, first} : Place{0, next_strip * strip_panels_};
+            const Place after_run = index + 1 < runs_.size() ? Place{index + 1, first} : Place{0, next_strip.first};
             for (int64_t panel = first; panel < end; ++panel) {
                 TileRow product[kLongestRun];
                 const Place next = panel + 1 < end ? Place{index, panel + 1} : after_run;
-                if (!products_first_) multiply_down({index, panel}, next, product);
+                if (!stored) multiply_down({index, panel}, next, product);
                 device_.path.common->combine({
-                    .tile = products_first_ ? stored_product(run, panel) : product,
+                    .tile = stored ? stored_product(run, panel) : product,
                     .count = run.count,
                     .bias = layer_.down_bias.at(run.expert, panel),
                     .weights = layer_.weight_before_expert ? nullptr : weight_of_row_ + run.first_row,
@@ -215,13 +245,13 @@ class ExpertsRegion {
     Runs runs_;
     int64_t up_panels_;
     int64_t down_panels_;
-    bool products_first_;
-    int64_t strip_panels_;
+    ExpertsSchedule schedule_;
 
-    Phase prepare_, gate_up_, round_, products_, strips_;
-    uint8_t* intermediate_ = nullptr;     // the prepared down input of each row
-    TileRow* stored_products_ = nullptr;  // [panel][row]
-    TileRow* sums_ = nullptr;             // a strip for each worker
+    std::atomic<bool>* half_done_ = nullptr;  // [run][panel]
+    TileRow* stored_halves_ = nullptr;        // [panel][gate, up][row]
+    uint8_t* intermediate_ = nullptr;         // the prepared down input of each row
+    TileRow* stored_products_ = nullptr;      // [panel][row]
+    TileRow* sums_ = nullptr;                 // a strip for each worker
 };
 
 }  // namespace
@@ -235,7 +265,7 @@ PanelBias::PanelBias(std::span<const float> bias, const Shape& shape)
 
 int64_t ExpertLayer::scratch_per_token(int64_t slots_per_token) const {
     const ConstMatrix token(nullptr, DType::f32, 1, up.shape().cols);
-    return inputs_of(*this, token, slots_per_token).bytes_per_token() + slots_per_token * intermediate_stride(*this);
+    return inputs_of(*this, token, kLongestRun).bytes_per_token() + slots_per_token * intermediate_stride(*this);
 }
 
 void ExpertLayer::run(Device& device, ConstMatrix x, const Assignment& assignment, const float* weight_of_row,

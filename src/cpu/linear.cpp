@@ -1,12 +1,13 @@
 #include "cpu/linear.hpp"
 
 #include "cpu/phase.hpp"
+#include "cpu/tokens.hpp"
 
 namespace moeq::cpu {
 namespace {
 
-PreparedTokens inputs_of(const LinearLayer& layer, const ConstMatrix& x, int64_t slots_per_row) {
-    PreparedTokens inputs(x, slots_per_row);
+PreparedTokens inputs_of(const LinearLayer& layer, const ConstMatrix& x, int64_t slots) {
+    PreparedTokens inputs(x, slots);
     for (const Projection& projection : layer.projections) inputs.want(projection);
     return inputs;
 }
@@ -14,45 +15,53 @@ PreparedTokens inputs_of(const LinearLayer& layer, const ConstMatrix& x, int64_t
 }  // namespace
 
 int64_t LinearLayer::scratch_per_row() const {
-    return inputs_of(*this, {nullptr, DType::f32, 1, projections[0].shape().cols}, 1).bytes_per_token();
+    return inputs_of(*this, {nullptr, DType::f32, 1, projections[0].shape().cols}, kLongestRun).bytes_per_token();
 }
 
 void LinearLayer::run(Device& device, ConstMatrix x, const Assignment& assignment, std::span<const Matrix> outputs,
                       int64_t first_output, Stopwatch& watch) const {
-    PreparedTokens inputs = inputs_of(*this, x, assignment.slots / x.rows);
-    Runs runs(assignment, inputs.bytes_per_token());
+    const Team& team = device.team;
+    PreparedTokens inputs = inputs_of(*this, x, assignment.slots);
+    RunLimit limit;
+    int64_t panels = 0;
+    for (const Projection& projection : projections) {
+        limit.fit(projection);
+        panels += projection.bank().panels();
+    }
+    Runs runs(assignment, limit);
     Phase prepare;
     Phase products;
     const ScratchPool::Lease lease(device.scratch, [&](Carver& carver) {
-        inputs.carve(carver);
+        inputs.carve(carver, device.threads, runs.longest());
         runs.carve(carver);
-        prepare.carve(carver, device.threads);
-        products.carve(carver, device.threads);
+        prepare.carve(carver, team);
+        products.carve(carver, team);
     });
     runs.cut();
 
-    // A task is a run and a panel, counting through the panels of all the banks.
-    int64_t panels = 0;
-    for (const Projection& projection : projections) panels += projection.bank().panels();
+    // A task is a run and a panel, counting through the partition's slices of all the banks.
+    const auto slice = [&](int partition, size_t bank) {
+        return team.slice(partition, projections[bank].bank().panels());
+    };
     struct Place {
-        const Run& run;
         size_t bank;
         int64_t index;
         Panel panel;
     };
-    const auto locate = [&](int64_t task) -> Place {
-        const Run& run = runs[task / panels];
-        size_t bank = 0;
-        int64_t index = task % panels;
-        while (index >= projections[bank].bank().panels()) index -= projections[bank++].bank().panels();
-        return {run, bank, index, projections[bank].bank().panel(run.expert, index)};
+    const auto locate = [&](Task task) -> Place {
+        for (size_t bank = 0;; ++bank) {
+            const Interval own = slice(task.partition, bank);
+            const int64_t index = own.first + task.col;
+            if (index < own.end) return {bank, index, projections[bank].bank().panel(runs[task.row].expert, index)};
+            task.col -= own.size();
+        }
     };
-    const auto multiply = [&](int64_t task, int64_t next_task) {
-        const auto [run, bank, index, panel] = locate(task);
-        const void* tokens[kLongestRun];
+    const auto multiply = [&](Task task, Task next, PreparedTokens::Reader& reader) {
+        const Run& run = runs[task.row];
+        const auto [bank, index, panel] = locate(task);
         TileRow product[kLongestRun];
-        inputs.gather(projections[bank].arithmetic(), assignment, run, tokens);
-        projections[bank].multiply(run.expert, panel, locate(next_task).panel, tokens, run.count, product);
+        const void* const* tokens = reader.gather(projections[bank].method(run.count), run);
+        projections[bank].multiply(run.expert, panel, locate(next).panel, tokens, run.count, product);
         const Matrix& y = outputs[bank];
         for (int i = 0; i < run.count; ++i) {
             void* to = y.at(first_output + assignment.slot(run.first_row + i), index * kPanelRows);
@@ -60,13 +69,18 @@ void LinearLayer::run(Device& device, ConstMatrix x, const Assignment& assignmen
         }
     };
 
-    const int workers = device.workers_for(runs.size() * panels);
-    prepare.start(x.rows, workers);
-    products.start(runs.size() * panels, workers);
+    const int workers = workers_for(team, runs.size() * panels);
+    prepare.start(workers, 1, [&](int partition) { return team.slice(partition, x.rows).size(); });
+    products.start(workers, runs.size(), [&](int partition) {
+        int64_t own = 0;
+        for (size_t bank = 0; bank < projections.size(); ++bank) own += slice(partition, bank).size();
+        return own;
+    });
     watch.lap(&StageTimes::plan);
     device.run(workers, [&](int worker) {
-        prepare.work(worker, [&](int64_t row, int64_t) { inputs.prepare(device.path, row); });
-        products.work(worker, multiply);
+        prepare.work(worker, [&](Task task, Task) { inputs.prepare(team.item(task.partition, x.rows, task.col)); });
+        PreparedTokens::Reader reader(inputs, assignment, worker);
+        products.work(worker, [&](Task task, Task next) { multiply(task, next, reader); });
     });
     watch.lap(&StageTimes::quantize, prepare.finished_at());
     watch.lap(&StageTimes::down);

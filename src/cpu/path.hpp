@@ -31,6 +31,10 @@ struct alignas(16) QuantizedBlock {
 
 inline constexpr int kStepBytes[kArithmetics] = {sizeof(QuantizedBlock), 2 * kStepCols, 4 * kStepCols};
 
+/// Kernels for tile registers take this many tokens at once, and need them stacked: step s of token t is number
+/// s * count + t from `tokens[0]`. They may read, and ignore, this many bytes past the last.
+inline constexpr int kTileTokens = 16, kStackOvershoot = kTileTokens * kStepBytes[kBf16];
+
 /// One token's results for one panel.
 struct alignas(64) TileRow {
     float values[kPanelRows];
@@ -115,9 +119,20 @@ struct ProductKernel {
     bool cheap_codes;                            ///< Streaming stays ahead for longer: see Tuning.
 };
 
+/// Writes `bytes` of some rows of a packed panel, from `offset` on, with no gaps.
+struct Unpack {
+    const uint8_t* panel;
+    int first_row;
+    int rows;
+    int64_t offset;
+    int64_t bytes;
+    uint8_t* out;
+};
+
 struct PackKernel {
     PackBlocks blocks;
     void (*panel)(const Panel& source, uint8_t* out);
+    void (*unpack)(const Unpack&);
 };
 
 /// Everything that one instruction set does in one arithmetic.
@@ -129,6 +144,13 @@ struct ArithmeticKernels {
     void (*activate)(const Activate&);
     /// Multiplies and adds in registers, to measure the ceiling. Returns the operations done.
     double (*spin)(int64_t rounds);
+};
+
+/// Kernels for a matrix unit, which take over from the vector kernels where an expert has enough tokens. They always
+/// expand.
+struct MatrixKernels : ArithmeticKernels {
+    int least_tokens;
+    bool stacked;  ///< These also round otherwise than the vector kernels.
 };
 
 /// What is the same in any arithmetic.
@@ -146,11 +168,14 @@ struct Path {
     const char* name;
     const CommonKernels* common;
     const ArithmeticKernels* arithmetics[kArithmetics];  ///< Null where the CPU has no such instructions.
+    const MatrixKernels* matrices[kArithmetics];
 };
 
-extern const CommonKernels kPortableCommon, kAvx2Common, kAvx512Common;
-extern const ArithmeticKernels kPortableInt8, kAvx2Int8, kAvx512Int8, kAvx512VnniInt8, kAvx512GatherInt8;
+extern const CommonKernels kPortableCommon, kAvx2Common, kAvx512Common, kNeonCommon;
+extern const ArithmeticKernels kPortableInt8, kAvx2Int8, kAvxVnniInt8, kAvx512Int8, kAvx512VnniInt8, kAvx512GatherInt8;
+extern const ArithmeticKernels kNeonInt8, kNeonDotInt8;
 extern const ArithmeticKernels kAvx512Bf16;
-extern const ArithmeticKernels kPortableFloat, kAvx2Float, kAvx512Float;
+extern const ArithmeticKernels kPortableFloat, kAvx2Float, kAvx512Float, kNeonFloat;
+extern const MatrixKernels kAmxInt8, kAmxBf16, kNeonI8mmInt8;
 
 }  // namespace moeq::cpu

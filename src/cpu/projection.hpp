@@ -12,6 +12,19 @@ namespace moeq::cpu {
 /// Null if the path has none.
 const ProductKernel* product_kernel(const Path& path, Arithmetic arithmetic, const FormatInfo& format);
 
+/// Bytes from one prepared row to the next. An odd number of cache lines spreads a tile's rows over the cache's sets.
+inline int64_t prepared_stride(Arithmetic arithmetic, int64_t cols) {
+    return (ceil_div(ceil_div(cols, kStepCols) * kStepBytes[arithmetic], 64) | 1) * 64;
+}
+
+/// A product, and what gives it its tokens.
+struct Method {
+    Arithmetic arithmetic = kFloat;
+    const ArithmeticKernels* rows = nullptr;
+    const ProductKernel* product = nullptr;
+    bool stacked = false;
+};
+
 /// A bank of weights with the kernels chosen for it.
 class Projection {
   public:
@@ -19,34 +32,34 @@ class Projection {
 
     const Bank& bank() const { return *bank_; }
     const Shape& shape() const { return bank_->shape; }
-    Arithmetic arithmetic() const { return arithmetic_; }
+    /// For a run of this many tokens. Any run has the method of 1 token or that of the longest.
+    const Method& method(int64_t tokens) const { return tokens >= matrix_tokens_ ? matrix_ : vector_; }
     /// What f32 tokens are rounded to before the product; f32 if they are not.
     Precision rounding() const { return rounding_; }
 
     /// `panel` is one of this expert's.
     void multiply(int64_t expert, const Panel& panel, const Panel& next, const void* const* tokens, int count,
                   TileRow* out) const {
+        const ProductKernel& kernel = *method(count).product;
         const bool expand = expands(count);
-        (by_rows_ && !expand ? kernel_->multiply_rows
-                             : kernel_->multiply)({panel, next, tokens, count, expand, prefetch_, pack_, out});
+        (by_rows_ && !expand ? kernel.multiply_rows
+                             : kernel.multiply)({panel, next, tokens, count, expand, prefetch_, pack_, out});
         if (!bank_->expert_scales.empty()) scale(bank_->expert_scales[expert], count, out);
     }
     std::string explain(int64_t tokens) const;
 
   private:
     static void scale(float factor, int count, TileRow* out);
-    bool expands(int64_t tokens) const {
-        return family_ == Kernel::automatic ? tokens > stream_tokens_ : family_ == Kernel::gemm;
-    }
+    bool expands(int64_t tokens) const { return tokens > stream_tokens_; }
 
     std::shared_ptr<const Bank> bank_;
     const Path* path_;
-    Arithmetic arithmetic_;
+    Method vector_;
+    Method matrix_;
     Precision rounding_;
-    const ProductKernel* kernel_;
     PackBlocks pack_;
-    Kernel family_;
-    int stream_tokens_;
+    int64_t stream_tokens_ = 0;
+    int64_t matrix_tokens_ = INT64_MAX;
     bool by_rows_;
     PrefetchStyle prefetch_ = tuning().prefetch;
 };

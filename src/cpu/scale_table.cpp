@@ -10,22 +10,20 @@ namespace {
 
 int copied_rows(const ScaleGrid& grid) { return grid.block.rows % kPanelRows == 0 ? 1 : kPanelRows; }
 
-/// Fills [expert][panel][group][row] from `find(expert, scale row)`, whose groups are `col_stride` apart.
+/// Fills each panel's [group][row] from `find(expert, scale row)`, whose groups are `col_stride` apart.
 template <class Unit>
-Pages copy_table(const Weights& weights, const Device& device, int rows, int64_t col_stride, auto find) {
+PanelArray copy_table(const Weights& weights, const Device& device, int rows, int64_t col_stride, auto find) {
     const ScaleGrid grid(weights);
-    const int64_t panels = ceil_div(weights.shape.rows, kPanelRows);
+    const Shape& shape = weights.shape;
+    const int64_t panels = ceil_div(shape.rows, kPanelRows);
     const int64_t groups = grid.shape.cols;
-    Pages table(weights.shape.experts * panels * groups * rows * sizeof(Unit), "scales");
-    device.split(weights.shape.experts * panels, ceil_div(int64_t{4096}, groups), [&](int64_t first, int64_t end) {
-        for (int64_t i = first; i < end; ++i) {
-            const int64_t first_row = i % panels * kPanelRows;
-            for (int64_t r = 0; r < std::min<int64_t>(rows, weights.shape.rows - first_row); ++r) {
-                const uint8_t* from = find(i / panels, (first_row + r) / grid.block.rows);
-                Unit* to = reinterpret_cast<Unit*>(table.data()) + i * groups * rows + r;
-                for (int64_t group = 0; group < groups; ++group)
-                    to[group * rows] = load<Unit>(from + group * col_stride);
-            }
+    PanelArray table(device.team, shape.experts, panels, groups * rows * sizeof(Unit), "scales");
+    table.fill(device, {0, shape.experts * panels}, [&](int64_t expert, int64_t panel, uint8_t* bytes) {
+        const int64_t first_row = panel * kPanelRows;
+        for (int64_t r = 0; r < std::min<int64_t>(rows, shape.rows - first_row); ++r) {
+            const uint8_t* from = find(expert, (first_row + r) / grid.block.rows);
+            Unit* to = reinterpret_cast<Unit*>(bytes) + r;
+            for (int64_t group = 0; group < groups; ++group) to[group * rows] = load<Unit>(from + group * col_stride);
         }
     });
     return table;
@@ -44,12 +42,12 @@ int64_t ScaleTable::copied_bytes(const Weights& weights) {
 }
 
 ScaleTable::ScaleTable(const Weights& weights, const Device& device, bool copy)
-    : panels_(ceil_div(weights.shape.rows, kPanelRows)), cols_(weights.shape.cols), bytes_(copied_bytes(weights)) {
+    : cols_(weights.shape.cols), bytes_(copied_bytes(weights)) {
     if (!weights.format.info().kernels_take_scales) return;
     if (!weights.format.has_block_scales()) {
         static constexpr float kOne = 1;
         layout_ = {ScaleType::f32, 0, 0, kWholeRowGroup, 1};
-        experts_.assign(weights.shape.experts, reinterpret_cast<const uint8_t*>(&kOne));
+        in_source_.assign(weights.shape.experts, reinterpret_cast<const uint8_t*>(&kOne));
         return;
     }
 
@@ -60,7 +58,7 @@ ScaleTable::ScaleTable(const Weights& weights, const Device& device, bool copy)
     if (!copy && grid.block.rows == 1) {
         layout_ = {type, grid.row_stride, grid.col_stride, group_cols, groups};
         panel_stride_ = grid.row_stride * kPanelRows;
-        for (int64_t e = 0; e < weights.shape.experts; ++e) experts_.push_back(grid.at(e, 0, 0));
+        for (int64_t e = 0; e < weights.shape.experts; ++e) in_source_.push_back(grid.at(e, 0, 0));
     } else {
         const int rows = copied_rows(grid);
         const int64_t size = size_of(type);
@@ -69,9 +67,6 @@ ScaleTable::ScaleTable(const Weights& weights, const Device& device, bool copy)
         if (size == 2) scales_ = copy_table<uint16_t>(weights, device, rows, grid.col_stride, find);
         if (size == 4) scales_ = copy_table<uint32_t>(weights, device, rows, grid.col_stride, find);
         layout_ = {type, rows == 1 ? 0 : size, rows * size, group_cols, groups};
-        panel_stride_ = groups * rows * size;
-        for (int64_t e = 0; e < weights.shape.experts; ++e)
-            experts_.push_back(scales_.data() + e * panels_ * panel_stride_);
     }
 
     if (!weights.zero_points.empty()) {

@@ -4,15 +4,15 @@
 #include <vector>
 
 #include "cpu/device.hpp"
+#include "cpu/panel_array.hpp"
 #include "cpu/path.hpp"
 #include "moeq/weights.hpp"
-#include "support/pages.hpp"
 
 namespace moeq::cpu {
 
 /// A bank's side scales, zero points and group index, as kernels read them.
 ///
-/// A copy is [expert][panel][group][row], in the source's type, with one row for all if a panel lies in one block.
+/// A copy has [group][row] for each panel, in the source's type, with one row for all if a panel lies in one block.
 class ScaleTable {
   public:
     ScaleTable() = default;
@@ -24,22 +24,24 @@ class ScaleTable {
     int64_t bytes() const { return bytes_; }
 
     PanelScales panel(int64_t expert, int64_t index) const {
-        if (experts_.empty()) return {};
-        const uint8_t* zeros = zeros_.data();
-        return {&layout_, experts_[expert] + index * panel_stride_,
-                zeros != nullptr ? zeros + (expert * panels_ + index) * layout_.groups * kPanelRows : nullptr,
-                group_index_.empty() ? nullptr : &group_index_[expert * cols_]};
+        if (layout_.groups == 0) return {};
+        return {&layout_, scales_.empty() ? in_source_[expert] + index * panel_stride_ : scales_.at(expert, index),
+                zeros_.empty() ? nullptr : zeros_.at(expert, index), group_index(expert).data()};
+    }
+    const PanelArray& scales() const { return scales_; }
+    const PanelArray& zeros() const { return zeros_; }
+    std::span<const int32_t> group_index(int64_t expert) const {
+        return group_index_.empty() ? std::span<const int32_t>() : std::span(&group_index_[expert * cols_], cols_);
     }
 
   private:
     ScaleLayout layout_ = {};
-    std::vector<const uint8_t*> experts_;
+    std::vector<const uint8_t*> in_source_;  // each expert's, if there is no copy
     int64_t panel_stride_ = 0;
-    int64_t panels_ = 0;
     int64_t cols_ = 0;
     int64_t bytes_ = 0;
-    Pages scales_;
-    Pages zeros_;
+    PanelArray scales_;
+    PanelArray zeros_;
     std::vector<int32_t> group_index_;
 };
 

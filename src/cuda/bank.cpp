@@ -29,15 +29,19 @@ std::vector<uint32_t> tile_sources(const FormatInfo& format, const TileShape& ti
     return sources;
 }
 
+using Pieces = std::vector<std::span<const uint8_t>>;
+
 /// An expert's scales, zero points and group index.
-std::array<std::span<const uint8_t>, 3> side_tables(const Bank& packed, int64_t expert) {
-    if (!packed.format.has_block_scales()) return {};
-    const cpu::PanelScales side = packed.scales.panel(expert, 0);
-    const auto groups = static_cast<size_t>(packed.panels() * side.layout->groups);
-    return {std::span(side.data, groups * side.layout->col_stride),
-            std::span(side.zeros, side.zeros != nullptr ? groups * cpu::kPanelRows : 0),
-            std::span(reinterpret_cast<const uint8_t*>(side.group_index),
-                      side.group_index != nullptr ? packed.shape.cols * sizeof(int32_t) : 0)};
+std::array<Pieces, 3> side_tables(const Bank& packed, int64_t expert) {
+    const std::span<const int32_t> index = packed.scales.group_index(expert);
+    return {packed.scales.scales().pieces(expert), packed.scales.zeros().pieces(expert),
+            Pieces{{reinterpret_cast<const uint8_t*>(index.data()), index.size_bytes()}}};
+}
+
+int64_t bytes_of(const Pieces& pieces) {
+    int64_t bytes = 0;
+    for (const std::span piece : pieces) bytes += std::ssize(piece);
+    return bytes;
 }
 
 }  // namespace
@@ -50,8 +54,8 @@ BankLayout::BankLayout(const Bank& packed)
       panels_(ceil_div(shape.rows, kPanelRows)),
       tiles_per_panel_(ceil_div(shape.cols, tile.cols)),
       tiles_bytes_(panels_ * tiles_per_panel_ * tile.bytes),
-      packed_panel_bytes_(packed.panel_stride),
-      packed_bytes_(packed.panels() * packed.panel_stride) {
+      packed_panel_bytes_(packed.panel_bytes),
+      packed_bytes_(packed.panels() * packed.panel_bytes) {
     const std::vector<uint32_t> sources = tile_sources(*kernels, tile);
     sources_ = upload(std::as_bytes(std::span(sources)));
     expert_scales_ = upload(std::as_bytes(std::span(packed.expert_scales)));
@@ -62,8 +66,8 @@ BankLayout::BankLayout(const Bank& packed)
     int64_t* offsets[] = {&side_.scales, &side_.zeros, &side_.group_index};
     const auto tables = side_tables(packed, 0);
     for (size_t i = 0; i < tables.size(); ++i) {
-        *offsets[i] = tables[i].empty() ? 0 : tiles_bytes_ + side_bytes_;
-        side_bytes_ += round_up(std::ssize(tables[i]), 16);
+        *offsets[i] = bytes_of(tables[i]) == 0 ? 0 : tiles_bytes_ + side_bytes_;
+        side_bytes_ += round_up(bytes_of(tables[i]), 16);
     }
     const cpu::ScaleLayout& scales = *packed.scales.panel(0, 0).layout;
     side_.type = scales.type;
@@ -80,13 +84,16 @@ BankView BankLayout::view(const uint8_t* data, int64_t place_bytes) const {
 
 void BankLayout::send(Uploader& uploader, const Bank& packed, int64_t expert, uint8_t* to) const {
     static constexpr uint8_t kPadding[16] = {};
-    uploader.send(to, packed.experts[expert], packed_bytes_);
-    to += packed_bytes_;
-    for (const std::span table : side_tables(packed, expert)) {
-        const int64_t padded = round_up(std::ssize(table), 16);
-        uploader.send(to, table.data(), std::ssize(table));
-        uploader.send(to + table.size(), kPadding, padded - std::ssize(table));
-        to += padded;
+    const auto send_all = [&](const Pieces& pieces) {
+        for (const std::span piece : pieces) {
+            uploader.send(to, piece.data(), std::ssize(piece));
+            to += piece.size();
+        }
+    };
+    send_all(packed.memory.pieces(expert));
+    for (const Pieces& table : side_tables(packed, expert)) {
+        send_all(table);
+        send_all({std::span(kPadding, -bytes_of(table) & 15)});
     }
 }
 

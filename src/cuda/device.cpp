@@ -43,7 +43,7 @@ class ResidentExperts final : public gpu::Experts {
 class Device final : public gpu::Device, public std::enable_shared_from_this<Device> {
   public:
     Device(int index, const ContextOptions& options, const cpu::Device& host)
-        : name_(concat("cuda:", index)), host_{host.path, host.threads, host.executor}, gpu_(index) {
+        : name_(concat("cuda:", index)), host_{host.path, host.team, host.executor}, gpu_(index) {
         if (options.vram_budget) hybrid_.emplace(gpu_, host_, options);
     }
 
@@ -142,6 +142,11 @@ class Device final : public gpu::Device, public std::enable_shared_from_this<Dev
             prepare_routing_kernel(),
             {logits, tables.logit_bias, tables.token_experts, tables.vocabulary, token_ids, ids, gpu_.bad_id_flag()},
             logits.rows, 128, 0, stream);
+    }
+    void map_ids(const ConstMatrix& table, const ConstMatrix& ids, const Matrix& mapped, void* stream) override {
+        const runtime::UseDevice current(gpu_.index);
+        gpu_.launch(map_ids_kernel(), {table, ids, mapped, gpu_.bad_id_flag()}, ceil_div(ids.rows * ids.cols, 128), 128,
+                    0, stream);
     }
     void route_to_shared(int32_t* ids, float* weights, int64_t tokens, bool gated, void* stream) override {
         const runtime::UseDevice current(gpu_.index);

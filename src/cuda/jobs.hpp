@@ -191,6 +191,13 @@ struct PrepareRoutingJob {
     int32_t* bad_id;
 };
 
+struct MapIdsJob {
+    ConstMatrix table;
+    ConstMatrix ids;
+    Matrix mapped;
+    int32_t* bad_id;
+};
+
 /// Sends every token to expert 0, with the sigmoid of its weight if `gated`, and otherwise with 1.
 struct SharedRoutingJob {
     int32_t* ids;

@@ -37,6 +37,7 @@ KernelOf<DequantizeJob> dequantize_kernel();
 KernelOf<CombineJob> combine_kernel();
 KernelOf<RouteJob> route_kernel();
 KernelOf<PrepareRoutingJob> prepare_routing_kernel();
+KernelOf<MapIdsJob> map_ids_kernel();
 KernelOf<SharedRoutingJob> shared_routing_kernel();
 KernelOf<RetileJob> retile_kernel();
 

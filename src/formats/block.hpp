@@ -53,7 +53,8 @@ MOEQ_INLINE Word deal(Word word, int bits) {
     return swap_positions(swap_positions(word, 4, bits / 2 + 1), 3, bits / 2);
 }
 
-MOEQ_INLINE uint32_t undeal(uint32_t word, int bits) {
+template <class Word>
+MOEQ_INLINE Word undeal(Word word, int bits) {
     return swap_positions(swap_positions(word, 3, bits / 2), 4, bits / 2 + 1);
 }
 

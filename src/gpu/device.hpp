@@ -121,6 +121,8 @@ class Device {
     /// Adds the bias to the logits, and looks up the tokens' experts.
     virtual void prepare_routing(const RoutingTables& tables, const Matrix& logits, const ConstMatrix& token_ids,
                                  const Matrix& ids, void* stream) = 0;
+    /// mapped = table[ids], where -1 stays -1. `table` is one row of int32.
+    virtual void map_ids(const ConstMatrix& table, const ConstMatrix& ids, const Matrix& mapped, void* stream) = 0;
     /// Ids of 0, and weights of 1 or, if `gated`, the sigmoid of what they hold.
     virtual void route_to_shared(int32_t* ids, float* weights, int64_t tokens, bool gated, void* stream) = 0;
     /// Fills arrays that have their sizes, and waits.

@@ -12,7 +12,7 @@
 namespace moeq {
 namespace {
 
-constexpr int kMaxThreads = 1024;
+constexpr int kMaxThreads = 1024, kMaxPartitions = 1024;
 
 enum class DeviceKind { cpu, cuda, metal };
 
@@ -47,26 +47,37 @@ gpu::Placement& placement_of(const Context::State& state) {
 int resolve_threads(const ContextOptions& options) {
     require(options.threads >= 0 && options.threads <= kMaxThreads, "threads must be from 1 to ", kMaxThreads,
             ", or 0 for the default, not ", options.threads);
-    require(options.partitions >= 0, "partitions must not be negative, and is ", options.partitions);
+    require(options.partitions >= 0 && options.partitions <= kMaxPartitions, "partitions must be from 1 to ",
+            kMaxPartitions, ", or 0 for the default, not ", options.partitions);
     const DeviceKind kind = parse_device(options.device).kind;
     if (kind == DeviceKind::metal) fail(Status::unsupported, "device ", quote(options.device), " is not in this build");
     require(!options.vram_budget || kind != DeviceKind::cpu, "vram_budget is set, and the device is the CPU");
     require(options.vram_budget.value_or(0) >= 0 && options.stream_tokens >= 0,
             "vram_budget and stream_tokens must not be negative");
     require(options.vram_budget || options.stream_tokens == 0, "stream_tokens is set, and there is no vram_budget");
-    if (options.partitions > 1) {
-        fail(Status::unsupported, "partitions is ", options.partitions, ", and this build runs one");
-    }
     static const int cores = std::min(usable_cores(allowed_cpus()), kMaxThreads);
     return options.threads != 0 ? options.threads : cores;
 }
 
+cpu::Team make_team(const ContextOptions& options) {
+    cpu::Team team(resolve_threads(options), options.partitions, numa_nodes());
+    team.settle(numa_nodes());
+    return team;
+}
+
 }  // namespace
+
+Pending Context::State::submit(const CallOptions& call, std::function<void(const CallOptions&)> run) {
+    return queue.submit([this, call, run = std::move(run), mask = std::vector(call.mask.begin(), call.mask.end())] {
+        run({call.stream, call.times, mask});
+        if (gpu) gpu->wait(call.stream);
+    });
+}
 
 Context::Context() : Context(shared({})) {}
 
 Context::Context(const ContextOptions& options)
-    : state_(new State{.cpu{cpu::choose_path(options.isa), resolve_threads(options), options.executor}}) {
+    : state_(new State{.cpu{cpu::choose_path(options.isa), make_team(options), options.executor}}) {
     if (const DeviceName name = parse_device(options.device); name.kind == DeviceKind::cuda) {
         state_->gpu = gpu::open_cuda(name.index, options, state_->cpu);
     }
@@ -76,16 +87,17 @@ Context Context::shared(const ContextOptions& options) {
     require(!options.executor, "a context with an executor cannot be shared by its options: construct it");
     require(!options.vram_budget, "a context with a vram_budget cannot be shared by its options: construct it");
     static std::mutex mutex;
-    static std::map<std::tuple<int, const cpu::Path*, DeviceName>, Context> contexts;
-    const std::tuple key(resolve_threads(options), &cpu::choose_path(options.isa), parse_device(options.device));
+    static std::map<std::tuple<int, int, const cpu::Path*, DeviceName>, Context> contexts;
+    const int threads = resolve_threads(options);
+    const int partitions = cpu::Team::partitions_for(threads, options.partitions, numa_nodes());
+    const std::tuple key(threads, partitions, &cpu::choose_path(options.isa), parse_device(options.device));
     const std::lock_guard lock(mutex);
     return contexts.try_emplace(key, options).first->second;
 }
 
 int Context::threads() const { return state_->cpu.threads; }
 
-// NOLINTNEXTLINE(readability-convert-member-functions-to-static): a property of a context, with one possible value
-int Context::partitions() const { return 1; }
+int Context::partitions() const { return state_->cpu.team.partitions(); }
 
 const char* Context::device() const { return state_->gpu ? state_->gpu->name().c_str() : "cpu"; }
 

@@ -2,7 +2,9 @@
 
 #include "cpu/device.hpp"
 #include "gpu/device.hpp"
+#include "moe/submission.hpp"
 #include "moeq/context.hpp"
+#include "moeq/options.hpp"
 #include "support/scratch.hpp"
 
 namespace moeq {
@@ -13,6 +15,10 @@ struct Context::State {
     ScratchPool plans = {};
     ScratchPool routing = {};
     std::shared_ptr<gpu::Device> gpu = {};  ///< Null on the CPU.
+    SubmissionQueue queue = {};
+
+    /// Queues `run(call)`, with the mask as it is now.
+    Pending submit(const CallOptions& call, std::function<void(const CallOptions&)> run);
 };
 
 }  // namespace moeq

@@ -5,6 +5,7 @@
 #include "cpu/experts.hpp"
 #include "moe/arguments.hpp"
 #include "moe/context.hpp"
+#include "moe/export.hpp"
 #include "moe/plan.hpp"
 #include "moe/staging.hpp"
 
@@ -38,12 +39,13 @@ cpu::ExpertLayer make_cpu_layer(const gpu::ExpertsSource& source) {
     };
 }
 
-void run_on_cpu(Context::State& context, const cpu::ExpertLayer& layer, const float* base, const ConstMatrix& x,
-                const ConstMatrix& ids, const ConstMatrix& weights, const Matrix& y, Stopwatch watch) {
+void run_on_cpu(Context::State& context, const cpu::ExpertLayer& layer, const ExpertMap& map, const float* base,
+                const ConstMatrix& x, const ConstMatrix& ids, const ConstMatrix& weights, const Matrix& y,
+                std::span<const uint8_t> mask, Stopwatch watch) {
     const int64_t chunk = cpu::chunk_tokens(x.rows, layer.scratch_per_token(ids.cols));
     for (int64_t first = 0; first < x.rows; first += chunk) {
         const int64_t count = std::min(chunk, x.rows - first);
-        Plan plan(context.plans, ids.slice(first, count), layer.up.shape().experts);
+        Plan plan(context.plans, ids.slice(first, count), map, mask);
         layer.run(context.cpu, x.slice(first, count), plan.assignment(), plan.gather(weights.slice(first, count)),
                   base != nullptr ? base + first * y.cols : nullptr, y.slice(first, count), watch);
     }
@@ -65,9 +67,40 @@ void check_experts(const Shape* gate, const Shape& up, const Shape& down, const 
 struct Experts::State {
     Context context;
     Shape shape;  ///< Of up.
+    ExpertMap map;
     /// A layer that shares a GPU's budget has both.
     std::optional<cpu::ExpertLayer> on_cpu = {};
     std::unique_ptr<const gpu::Experts> on_gpu = {};
+    std::shared_ptr<void> table_on_gpu = {};
+
+    void check(const Staging& staging, const ConstMatrix& x, const ConstMatrix& ids, const ConstMatrix& weights,
+               const Matrix& y, const CallOptions& call) const {
+        check_floats("x", x, kAny, shape.cols);
+        check_integers("ids", ids, x.rows, kAny);
+        check_floats("weights", weights, x.rows, ids.cols);
+        check_floats("out", y, x.rows, shape.cols);
+        check_overlap("out", y, "x", x);
+        check_overlap("out", y, "ids", ids);
+        check_overlap("out", y, "weights", weights);
+        check_slot_count(ids);
+        map.check_mask(call.mask);
+        if (staging.on_host("ids", ids)) check_ids(ids, map.ids());
+    }
+
+    /// The ids of a call, after the map and the mask. `masked` must last until the staging has finished.
+    ConstMatrix ids_on_gpu(Staging& staging, const ConstMatrix& ids, const CallOptions& call,
+                           std::vector<int32_t>& masked) const {
+        if ((call.mask.empty() && !table_on_gpu) || ids.rows == 0 || ids.cols == 0) return ids;
+        ConstMatrix table(table_on_gpu.get(), DType::i32, 1, map.ids());
+        if (!call.mask.empty()) {
+            masked.resize(map.ids());
+            map.write_masked(call.mask, masked.data());
+            table = staging.input("mask", {masked.data(), 1, map.ids()});
+        }
+        const Matrix mapped = staging.borrow_like({nullptr, DType::i32, ids.rows, ids.cols});
+        context.state().gpu->map_ids(table, ids, mapped, call.stream);
+        return mapped;
+    }
 };
 
 Experts::Experts(const std::optional<Operand>& gate, const Operand& up, const Operand& down,
@@ -77,23 +110,34 @@ Experts::Experts(const std::optional<Operand>& gate, const Operand& up, const Op
     const Shape gate_shape = gate ? checked_shape("gate", *gate) : up_shape;
     check_experts(gate ? &gate_shape : nullptr, up_shape, checked_shape("down", down), config);
     check_options(options);
+    const auto is_view = [](const Operand& operand) { return std::holds_alternative<Weights>(operand); };
+    const bool all_views = (!gate || is_view(*gate)) && is_view(up) && is_view(down);
+    const auto state =
+        std::make_shared<State>(State{options.context, up_shape, {config.expert_map, up_shape.experts, all_views}});
 
-    const auto state = std::make_shared<State>(State{options.context, up_shape});
-    gpu::ExpertsSource source{gate ? make_bank(*gate, options) : nullptr,
-                              make_bank(up, options),
-                              make_bank(down, options),
-                              config,
-                              options,
-                              {}};
+    const std::span<const int32_t> kept = state->map.kept();
+    const auto bank = [&](const Operand& operand) {
+        return kept.empty() ? make_bank(operand, options) : make_bank(std::get<Weights>(operand).select(kept), options);
+    };
+    ExpertsConfig held = config;
+    std::vector<std::vector<float>> biases;
+    for (std::span<const float>* bias : {&held.gate_bias, &held.up_bias, &held.down_bias}) {
+        if (!kept.empty()) *bias = biases.emplace_back(select_experts(*bias, up_shape.experts, kept));
+    }
+    gpu::ExpertsSource source{gate ? bank(*gate) : nullptr, bank(up), bank(down), held, options, {}};
     gpu::Device* gpu = options.context.state().gpu.get();
     // A single expert gets every token, so it has no need to compete for the budget.
     if (gpu == nullptr || (gpu->placement() != nullptr && up_shape.experts > 1)) {
         source.on_cpu = [&context = options.context.state(), &layer = state->on_cpu.emplace(make_cpu_layer(source))](
                             const ConstMatrix& x, const ConstMatrix& ids, const ConstMatrix& weights, const Matrix& y) {
-            run_on_cpu(context, layer, nullptr, x, ids, weights, y, Stopwatch(nullptr));
+            run_on_cpu(context, layer, ExpertMap(layer.up.shape().experts), nullptr, x, ids, weights, y, {},
+                       Stopwatch(nullptr));
         };
     }
-    if (gpu != nullptr) state->on_gpu = gpu->make_experts(source);
+    if (gpu != nullptr) {
+        state->on_gpu = gpu->make_experts(source);
+        state->table_on_gpu = gpu->upload(std::as_bytes(state->map.table()));
+    }
     state_ = state;
 }
 
@@ -105,26 +149,35 @@ void Experts::add_to(const float* base, ConstMatrix x, ConstMatrix ids, ConstMat
                      const CallOptions& call) const {
     const Stopwatch watch(call.times);
     Staging staging(state_->context.state().gpu.get(), call);
-    check_floats("x", x, kAny, hidden_size());
-    check_integers("ids", ids, x.rows, kAny);
-    check_floats("weights", weights, x.rows, ids.cols);
-    check_floats("out", y, x.rows, hidden_size());
-    check_overlap("out", y, "x", x);
-    check_overlap("out", y, "ids", ids);
-    check_overlap("out", y, "weights", weights);
-    check_slot_count(ids);
-    if (staging.on_host("ids", ids)) check_ids(ids, num_experts());
-
+    state_->check(staging, x, ids, weights, y, call);
     if (state_->on_gpu) {
-        state_->on_gpu->run({base, y.rows, y.cols}, staging.input("x", x), staging.input("ids", ids, {&y, 1}),
+        std::vector<int32_t> masked;
+        state_->on_gpu->run({base, y.rows, y.cols}, staging.input("x", x),
+                            state_->ids_on_gpu(staging, staging.input("ids", ids, {&y, 1}), call, masked),
                             staging.input("weights", weights, {&y, 1}), staging.output("out", y), call);
         staging.finish();
     } else if (const auto& layer = state_->on_cpu) {
-        run_on_cpu(state_->context.state(), *layer, base, x, ids, weights, y, watch);
+        run_on_cpu(state_->context.state(), *layer, state_->map, base, x, ids, weights, y, call.mask, watch);
     }
 }
 
-int64_t Experts::num_experts() const { return state_->shape.experts; }
+Pending Experts::submit(ConstMatrix x, ConstMatrix ids, ConstMatrix weights, Matrix y, const CallOptions& call) const {
+    Context::State& context = state_->context.state();
+    state_->check(Staging(context.gpu.get(), call), x, ids, weights, y, call);
+    return context.submit(call, [=, *this](const CallOptions& own) { (*this)(x, ids, weights, y, own); });
+}
+
+void Experts::check_mask(std::span<const uint8_t> mask) const { state_->map.check_mask(mask); }
+
+std::vector<ExpertPart> Experts::export_expert(int64_t id, const ExportOptions& options) const {
+    require(id >= 0 && id < num_experts(), "expert ", id, " is not among the ", num_experts());
+    const std::optional<cpu::ExpertLayer>& layer = state_->on_cpu;
+    if (!layer) fail(Status::unsupported, "these experts are on a GPU, and export reads the host's copy");
+    return export_parts(state_->context.state().cpu, layer->gate ? &layer->gate->bank() : nullptr, layer->up.bank(),
+                        layer->down.bank(), state_->map[id], options);
+}
+
+int64_t Experts::num_experts() const { return state_->map.ids(); }
 
 int64_t Experts::hidden_size() const { return state_->shape.cols; }
 

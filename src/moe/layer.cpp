@@ -84,6 +84,7 @@ void LayerWeights::validate() const {
     const auto [count, inner, hidden] = up.shape;
     check_against_up("router", router, {1, count, hidden});
     check_routing(routing, count);
+    require(experts.expert_map.empty(), "expert_map is set, and a layer's router picks among the experts themselves");
     require(router_bias.empty() || std::ssize(router_bias) == count, "router_bias has ", router_bias.size(),
             " values, and there are ", count, " experts");
     if (token_experts.rows != 0) {
@@ -197,15 +198,21 @@ struct Layer::State {
             std::fill_n(ids, x.rows, 0);
             for (float& weight : std::span(weights, x.rows)) weight = shared_gate ? 1 / (1 + std::exp(-weight)) : 1;
         }
-        if (shared) (*shared)(x, {ids, x.rows, 1}, {weights, x.rows, 1}, y.slice(0, x.rows), call);
+        if (shared) (*shared)(x, {ids, x.rows, 1}, {weights, x.rows, 1}, y.slice(0, x.rows), {call.stream, call.times});
+    }
+
+    void check_call(const ConstMatrix& x, const ConstMatrix* token_ids, const Matrix& y, const CallOptions& call,
+                    const Staging& staging) const {
+        check_inputs(x, token_ids, staging);
+        experts.check_mask(call.mask);
+        check_floats("out", y, x.rows, experts.hidden_size());
+        check_overlap("out", y, "x", x);
+        if (token_ids != nullptr) check_overlap("out", y, "token_ids", *token_ids);
     }
 
     void run(ConstMatrix x, const ConstMatrix* token_ids, Matrix y, const CallOptions& call) const {
         Staging staging(gpu, call);
-        check_inputs(x, token_ids, staging);
-        check_floats("out", y, x.rows, experts.hidden_size());
-        check_overlap("out", y, "x", x);
-        if (token_ids != nullptr) check_overlap("out", y, "token_ids", *token_ids);
+        check_call(x, token_ids, y, call, staging);
         const ConstMatrix numbers = vocabulary() != 0 ? staging.input("token_ids", *token_ids) : ConstMatrix();
         x = staging.input("x", x);
         y = staging.output("out", y);
@@ -269,6 +276,16 @@ void Layer::operator()(ConstMatrix x, Matrix y, const CallOptions& call) const {
 
 void Layer::operator()(ConstMatrix x, ConstMatrix token_ids, Matrix y, const CallOptions& call) const {
     state_->run(x, &token_ids, y, call);
+}
+
+Pending Layer::submit(ConstMatrix x, Matrix y, const CallOptions& call) const {
+    state_->check_call(x, nullptr, y, call, Staging(state_->gpu, call));
+    return state_->context.state().submit(call, [=, *this](const CallOptions& own) { (*this)(x, y, own); });
+}
+
+Pending Layer::submit(ConstMatrix x, ConstMatrix token_ids, Matrix y, const CallOptions& call) const {
+    state_->check_call(x, &token_ids, y, call, Staging(state_->gpu, call));
+    return state_->context.state().submit(call, [=, *this](const CallOptions& own) { (*this)(x, token_ids, y, own); });
 }
 
 void Layer::route(ConstMatrix x, Matrix ids, Matrix weights, const CallOptions& call) const {

@@ -10,6 +10,11 @@
 #include "moe/staging.hpp"
 
 namespace moeq {
+namespace {
+
+void check_no_mask(const CallOptions& call) { require(call.mask.empty(), "mask is set, and only experts take one"); }
+
+}  // namespace
 
 struct LinearState {
     Context context;
@@ -49,6 +54,7 @@ struct LinearState {
     void run_dense(const ConstMatrix& x, std::span<const Matrix> outputs, const CallOptions& call) const {
         Stopwatch watch(call.times);
         Staging staging(context.state().gpu.get(), call);
+        check_no_mask(call);
         check_floats("x", x, kAny, shape(0).cols);
         for (size_t i = 0; i < outputs.size(); ++i) {
             check_floats("out", outputs[i], x.rows, shape(i).rows);
@@ -78,6 +84,7 @@ void Linear::operator()(ConstMatrix x, Matrix y, const CallOptions& call) const 
 void Linear::operator()(ConstMatrix x, ConstMatrix ids, Matrix y, const CallOptions& call) const {
     Stopwatch watch(call.times);
     Staging staging(state_->context.state().gpu.get(), call);
+    check_no_mask(call);
     check_floats("x", x, kAny, shape().cols);
     check_integers("ids", ids, kAny, kAny);
     const int64_t slots = ids.cols;
@@ -97,7 +104,7 @@ void Linear::operator()(ConstMatrix x, ConstMatrix ids, Matrix y, const CallOpti
         cpu::chunk_tokens(ids.rows, x_rows_per_token * state_->layer.scratch_per_row() + slots * Plan::kBytesPerSlot);
     for (int64_t first = 0; first < ids.rows; first += chunk) {
         const int64_t count = std::min(chunk, ids.rows - first);
-        const Plan plan(context.plans, ids.slice(first, count), shape().experts);
+        const Plan plan(context.plans, ids.slice(first, count), ExpertMap(shape().experts));
         state_->layer.run(context.cpu, x.slice(first * x_rows_per_token, count * x_rows_per_token), plan.assignment(),
                           {&y, 1}, first * slots, watch);
         for (const int32_t slot : plan.empty_slots()) {

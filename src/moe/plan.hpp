@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "cpu/batch.hpp"
+#include "moe/expert_map.hpp"
 #include "moeq/matrix.hpp"
 #include "support/scratch.hpp"
 
@@ -15,8 +16,8 @@ class Plan {
   public:
     static constexpr int64_t kBytesPerSlot = sizeof(int32_t) + sizeof(float);
 
-    /// The ids must have passed `check_ids`.
-    Plan(ScratchPool& pool, const ConstMatrix& ids, int64_t experts);
+    /// The ids and the mask must have passed their checks. The mask is read once.
+    Plan(ScratchPool& pool, const ConstMatrix& ids, const ExpertMap& map, std::span<const uint8_t> mask = {});
 
     const cpu::Assignment& assignment() const { return assignment_; }
     std::span<const int32_t> empty_slots() const {
@@ -29,6 +30,7 @@ class Plan {
     int32_t* expert_begin_ = nullptr;
     int32_t* slot_of_row_ = nullptr;
     float* gathered_ = nullptr;
+    int32_t* masked_table_ = nullptr;
     ScratchPool::Lease lease_;
     cpu::Assignment assignment_;
 };

@@ -20,10 +20,10 @@ class Staging {
     Matrix output(const char* name, const Matrix& matrix);
     /// Waits if the host's memory had a part in the call.
     void finish();
-
-  private:
+    /// Memory on the GPU for the rest of the call.
     Matrix borrow_like(const ConstMatrix& matrix);
 
+  private:
     const gpu::Device* device_;
     void* stream_;
     bool waits_ = false;

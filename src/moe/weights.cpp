@@ -7,6 +7,7 @@
 #include "formats/side_scales.hpp"
 #include "moe/arguments.hpp"
 #include "moe/context.hpp"
+#include "moe/expert_map.hpp"
 #include "moe/staging.hpp"
 
 namespace moeq {
@@ -189,6 +190,37 @@ std::span<const std::byte> Weights::expert(int64_t index) const {
     return data.subspan(index * rows.expert_stride, rows.extent);
 }
 
+Weights Weights::select(std::span<const int32_t> experts) const {
+    validate();
+    Weights some = *this;
+    some.shape.experts = std::ssize(experts);
+    check_shape(some.shape);
+    some.data = some.scales.data = {};
+    some.expert_data = some.scales.expert_data = {};
+    some.expert_stride = some.scales.expert_stride = 0;
+    for (const int32_t index : experts) {
+        some.expert_data.push_back(expert(index));
+        if (format.has_block_scales()) some.scales.expert_data.push_back(ScaleGrid(*this).expert(index));
+    }
+
+    struct Copies {
+        std::shared_ptr<const void> source;
+        std::vector<float> expert_scales;
+        std::vector<uint8_t> zero_points;
+        std::vector<int32_t> group_index;
+    };
+    const bool shares_index = std::ssize(group_index) == shape.cols;
+    const auto copies = std::make_shared<Copies>(
+        Copies{owner, select_experts(expert_scales, shape.experts, experts),
+               select_experts(zero_points, shape.experts, experts),
+               shares_index ? std::vector<int32_t>() : select_experts(group_index, shape.experts, experts)});
+    some.expert_scales = copies->expert_scales;
+    some.zero_points = copies->zero_points;
+    if (!shares_index) some.group_index = copies->group_index;
+    some.owner = copies;
+    return some;
+}
+
 void Weights::copy_rows(int64_t index, std::span<std::byte> out) const {
     validate();
     check_expert_bytes(out, format, shape);
@@ -223,7 +255,6 @@ PackedWeights Weights::pack(const Context& context, const PackOptions& options) 
     Bank bank = Bank::pack(*this, context.state().cpu, options);
     if (gpu::Device* gpu = context.state().gpu.get(); gpu != nullptr && gpu->placement() == nullptr) {
         bank.resident = gpu->make_resident(bank);
-        bank.experts.clear();
         bank.memory = {};
         bank.scales = {};
     }
@@ -240,7 +271,8 @@ void PackedWeights::unpack(int64_t expert, std::span<std::byte> out) const {
     check_expert(expert, shape());
     check_expert_bytes(out, format(), shape());
     const std::vector<uint8_t> fetched = bank_->resident ? bank_->resident->download(expert) : std::vector<uint8_t>();
-    bank_->unpack(bank_->resident ? fetched.data() : bank_->experts[expert], reinterpret_cast<uint8_t*>(out.data()));
+    bank_->copy_rows(expert, {0, shape().rows}, {0, bank_->source.row_bytes}, reinterpret_cast<uint8_t*>(out.data()),
+                     fetched.data());
 }
 
 PackedWeights PackedWeights::with_expert_scales(std::span<const float> scales) const {

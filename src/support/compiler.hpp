@@ -15,7 +15,7 @@
 // Unrolls the next loop completely, so that its index is a constant and its arrays are registers.
 #if defined(__CUDA_ARCH__)
 #define MOEQ_UNROLL _Pragma("unroll")
-#elif defined(__CUDACC__)
+#elif defined(__CUDACC__) || defined(MOEQ_NO_UNROLLING)  // the second for instrumented builds, which take too long
 #define MOEQ_UNROLL
 #else
 #define MOEQ_UNROLL _Pragma("GCC unroll 32")

@@ -69,7 +69,7 @@ TEST_F(Errors, OfBuildingOperators) {
     }
     EXPECT_INVALID(Context({.device = "cuda:one"}), "number of a GPU");
     EXPECT_INVALID(Context({.vram_budget = 1}), "vram_budget");
-    EXPECT_ERROR(Context({.partitions = 2}), Status::unsupported, "partitions");
+    EXPECT_INVALID(Context({.partitions = 2000}), "partitions");
     EXPECT_INVALID(Linear(up_, {.precision = static_cast<Precision>(99)}), "precision 99");
 }
 

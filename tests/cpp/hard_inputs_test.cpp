@@ -279,5 +279,21 @@ TEST_P(HardInputs, EachBlockOfColumnsHasItsOwnScale) {
     expect_product(fp8_ones(384, scales), Floats(384, 1), near(896));
 }
 
+TEST_P(HardInputs, PartitionsThatDoNotDivideTheBlocks) {
+    const Floats scales = {1, 2, 4};
+    const Weights up = f32_weights({1, 384, kRows}, {1, 0, 0});
+    for (const int partitions : {1, 2, 3, 4, 8}) {
+        const Context plain = context();
+        const Context cut({.threads = 3, .device = plain.device(), .partitions = partitions, .isa = plain.isa()});
+        for (const int64_t tokens : {1, 64}) {
+            const Experts ones({}, up, fp8_ones(384, scales), {Activation::named("relu")}, {cut});
+            EXPECT_THAT(run(ones, Floats(tokens * kRows, 1), Ids(tokens), Floats(tokens, 1)), testing::Each(near(896)));
+            if (partitions != 2 && partitions != 4) continue;
+            const Problem problem("q4_k", "mxfp4_hf", "q4_k", {2, 768, 256}, tokens, 1, rng_);
+            EXPECT_LT(relative_l2(problem.solve({cut}), problem.reference()), 2e-2);
+        }
+    }
+}
+
 }  // namespace
 }  // namespace moeq::test

@@ -21,6 +21,13 @@ using validation::Rng;
 using Floats = std::vector<float>;
 using Ids = std::vector<int32_t>;
 
+/// Whether the tests run under qemu-user.
+#ifdef MOEQ_CROSS_BUILT
+inline constexpr bool kCrossBuilt = true;
+#else
+inline constexpr bool kCrossBuilt = false;
+#endif
+
 /// The CPU paths that this machine has or, in the CUDA tests, the kinds of GPU. Each program has its own paths.cpp.
 std::vector<std::string> paths();
 

@@ -16,7 +16,7 @@ MOEQ_ON_EVERY_PATH(Products);
 double error_rounded_alike(const Weights& weights, const Options& options, Floats x) {
     const Linear linear(weights, options);
     const Floats y = run(linear, x);
-    const Precision precision = validation::precision_in(linear.explain(1));
+    const Precision precision = validation::precision_in(linear.explain(std::ssize(x) / weights.shape.cols));
     if (precision != Precision::f32) x = quantize_activations(rows_of(x, weights.shape.cols), precision).values;
     return relative_l2(y, reference_product(weights, 0, doubles(x)));
 }
@@ -25,7 +25,7 @@ TEST_P(Products, MatchAReferenceThatRoundsAlikeAtEveryTokenCount) {
     const std::vector<Options> settings = every_setting();
     for (const Format format : formats()) {
         const Weights weights = random_weights(format, {1, 38, 512}, rng_);
-        for (const int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 8, 11, 15, 80}) {
+        for (const int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 8, 11, 15, 33, 80}) {
             const Floats x = gaussian(tokens * 512, rng_);
             for (const Options& options : settings) {
                 ASSERT_LT(error_rounded_alike(weights, options, x), 1e-5)
@@ -200,7 +200,7 @@ TEST_P(Products, ExplainNamesTheKernel) {
     EXPECT_EQ(Linear(q4, {context()}).explain(1), GetParam() + " matvec q4_0 x int8, packed");
     EXPECT_EQ(Linear(q4, {context(), Precision::f32}).explain(64), GetParam() + " gemm q4_0 x f32, packed");
     EXPECT_EQ(Linear(f16, {context(), Precision::int8, Kernel::gemm}).explain(1),
-              GetParam() + " gemm f16 x f32, packed");
+              GetParam() + (GetParam() == "amx" ? " gemm f16 x bf16 in tiles, packed" : " gemm f16 x f32, packed"));
     EXPECT_EQ(Linear(f16, {.context = context(), .repack = false}).explain(1),
               GetParam() + " matvec f16 x f32, not repacked, along rows");
 }

@@ -17,7 +17,7 @@ TEST(Plan, PlacesEverySlotOnceWithEachExpertsRowsContiguousAndInSlotOrder) {
                 ids[slot] = static_cast<int64_t>(rng() % (experts + 1)) - 1;
                 want[ids[slot] + 1].push_back(slot);
             }
-            const Plan plan(pool, rows_of(ids, top_k), experts);
+            const Plan plan(pool, rows_of(ids, top_k), ExpertMap(experts));
             const auto& [begin, slot_of_row, slots] = plan.assignment();
             ASSERT_EQ(slots, ids.size());
             ASSERT_EQ(begin.size(), experts + 1);
@@ -33,17 +33,17 @@ TEST(Plan, GathersWeightsThroughStrides) {
     ScratchPool pool;
     const Ids ids = {1, 0, 9, -1, 0, 9};
     const Floats weights = {1, 2, 9, 9, 3, 4, 9, 9};
-    Plan plan(pool, {ids.data(), 2, 2, 3}, 2);
+    Plan plan(pool, {ids.data(), 2, 2, 3}, ExpertMap(2));
     const float* gathered = plan.gather({weights.data(), 2, 2, 4});
     EXPECT_THAT(Floats(gathered, gathered + 3), testing::ElementsAre(2, 4, 1));
 }
 
 TEST(Runs, CoverEveryRowOnceWithinTheirBound) {
-    for (const int64_t token_bytes : {64, 10000, 1 << 20}) {
+    for (const cpu::RunLimit limit : {cpu::RunLimit(), {48, 24}, {24, 24}, {64, 16}}) {
         for (int32_t rows = 0; rows < 400; ++rows) {
             const int32_t begin[] = {0, 0, rows, rows + 25, 2 * rows + 25};
             const cpu::Assignment assignment{begin, nullptr, begin[4]};
-            cpu::Runs runs(assignment, token_bytes);
+            cpu::Runs runs(assignment, limit);
             ScratchPool pool;
             const ScratchPool::Lease lease(pool, [&](Carver& carver) { runs.carve(carver); });
             runs.cut();
@@ -61,18 +61,20 @@ TEST(Runs, CoverEveryRowOnceWithinTheirBound) {
 
 TEST(Phase, RunsEachTaskOnceAndEndsOnlyWhenAllHave) {
     constexpr int kWorkers = 7;
-    for (const int tasks : {0, 1, 5, 10000}) {
+    for (const auto& shape : {std::pair(0, 1), {1, 1}, {5, 1}, {10000, 1}, {1, 3}, {1000, 3}, {50, 9}}) {
+        const int tasks = shape.first;
+        const cpu::Team team(kWorkers, shape.second, {});
         cpu::Phase phase;
         ScratchPool pool;
-        const ScratchPool::Lease lease(pool, [&](Carver& carver) { phase.carve(carver, kWorkers); });
-        phase.start(tasks, kWorkers);
+        const ScratchPool::Lease lease(pool, [&](Carver& carver) { phase.carve(carver, team); });
+        phase.start(kWorkers, 1, [&](int partition) { return team.slice(partition, tasks).size(); });
         std::vector<int> counts(tasks);
         std::vector<std::thread> threads;
         for (int worker = 1; worker < kWorkers; ++worker) {  // worker 0 never comes
             threads.emplace_back([&, worker] {
-                phase.work(worker, [&](int64_t task, int64_t next) {
-                    ++counts[task];
-                    EXPECT_TRUE(next >= 0 && next < tasks);
+                phase.work(worker, [&](cpu::Task task, cpu::Task next) {
+                    ++counts[team.item(task.partition, tasks, task.col)];
+                    EXPECT_TRUE(next.row == 0 && next.col < team.slice(next.partition, tasks).size());
                 });
                 EXPECT_EQ(std::count(counts.begin(), counts.end(), 1), tasks);
             });

@@ -30,7 +30,7 @@ TEST_P(Stages, ThePlanEqualsThatOfTheCpu) {
     for (const auto& [experts, tokens, top_k] : {std::tuple{1, 1, 1}, {7, 33, 3}, {1100, 20, 10}, {3, 4500, 8}}) {
         Ids ids(static_cast<size_t>(tokens) * top_k);
         for (int32_t& id : ids) id = static_cast<int32_t>(rng_() % (experts + 1)) - 1;
-        const Plan want(opened.state().plans, rows_of(ids, top_k), experts);
+        const Plan want(opened.state().plans, rows_of(ids, top_k), ExpertMap(experts));
         const std::span<const int32_t> begin = want.assignment().expert_begin;
 
         const OnGpu ids_on_gpu(ids, top_k);

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <immintrin.h>
-
 #include "cpu/isa/vectors.hpp"
+#include "cpu/isa/x86.hpp"
 
 namespace moeq::cpu {
 namespace {
@@ -16,8 +15,7 @@ struct Avx2 : Vectors<8>, PairwiseDot {
 
     template <class Vector>
     MOEQ_INLINE static Vector opaque(Vector value) {
-        asm("" : "+x"(value));
-        return value;
+        return x86::opaque(value);
     }
 
     MOEQ_INLINE static Partial dot(U32 codes, U32 x) { return _mm256_maddubs_epi16(as<Raw>(codes), as<Raw>(x)); }
@@ -79,6 +77,10 @@ struct Avx2 : Vectors<8>, PairwiseDot {
 
     MOEQ_INLINE static U32 load_strided(const uint8_t* from, int64_t stride) {
         return as<U32>(_mm256_set_m128i(load<__m128i>(from + stride), load<__m128i>(from)));
+    }
+    MOEQ_INLINE static void store_strided(uint8_t* to, int64_t stride, U32 value) {
+        store(to, _mm256_castsi256_si128(as<Raw>(value)));
+        store(to + stride, _mm256_extracti128_si256(as<Raw>(value), 1));
     }
     MOEQ_INLINE static U32 zip_low(U32 a, U32 b) { return as<U32>(_mm256_unpacklo_epi32(as<Raw>(a), as<Raw>(b))); }
     MOEQ_INLINE static U32 zip_high(U32 a, U32 b) { return as<U32>(_mm256_unpackhi_epi32(as<Raw>(a), as<Raw>(b))); }

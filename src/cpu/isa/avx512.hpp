@@ -1,8 +1,7 @@
 #pragma once
 
-#include <immintrin.h>
-
 #include "cpu/isa/vectors.hpp"
+#include "cpu/isa/x86.hpp"
 
 namespace moeq::cpu {
 namespace {
@@ -16,8 +15,7 @@ struct Avx512 : Vectors<16>, PairwiseDot {
 
     template <class Vector>
     MOEQ_INLINE static Vector opaque(Vector value) {
-        asm("" : "+v"(value));
-        return value;
+        return x86::opaque(value);
     }
 
     MOEQ_INLINE static Partial dot(U32 codes, U32 x) { return _mm512_maddubs_epi16(as<Raw>(codes), as<Raw>(x)); }
@@ -85,6 +83,12 @@ struct Avx512 : Vectors<16>, PairwiseDot {
         all = _mm512_inserti32x4(all, load<__m128i>(from + stride), 1);
         all = _mm512_inserti32x4(all, load<__m128i>(from + 2 * stride), 2);
         return as<U32>(_mm512_inserti32x4(all, load<__m128i>(from + 3 * stride), 3));
+    }
+    MOEQ_INLINE static void store_strided(uint8_t* to, int64_t stride, U32 value) {
+        store(to, _mm512_castsi512_si128(as<Raw>(value)));
+        store(to + stride, _mm512_extracti32x4_epi32(as<Raw>(value), 1));
+        store(to + 2 * stride, _mm512_extracti32x4_epi32(as<Raw>(value), 2));
+        store(to + 3 * stride, _mm512_extracti32x4_epi32(as<Raw>(value), 3));
     }
     MOEQ_INLINE static U32 zip_low(U32 a, U32 b) { return as<U32>(_mm512_unpacklo_epi32(as<Raw>(a), as<Raw>(b))); }
     MOEQ_INLINE static U32 zip_high(U32 a, U32 b) { return as<U32>(_mm512_unpackhi_epi32(as<Raw>(a), as<Raw>(b))); }

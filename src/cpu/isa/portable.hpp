@@ -78,6 +78,7 @@ struct Portable : Vectors<4>, PairwiseDot {
 
     /// 16 bytes for each 128 bits of the vector, `stride` apart.
     MOEQ_INLINE static U32 load_strided(const uint8_t* from, int64_t /*stride*/) { return load<U32>(from); }
+    MOEQ_INLINE static void store_strided(uint8_t* to, int64_t /*stride*/, U32 value) { store(to, value); }
     /// Within each 128 bits, interleaves the low or the high words of a and b.
     MOEQ_INLINE static U32 zip_low(U32 a, U32 b) { return __builtin_shufflevector(a, b, 0, 4, 1, 5); }
     MOEQ_INLINE static U32 zip_high(U32 a, U32 b) { return __builtin_shufflevector(a, b, 2, 6, 3, 7); }

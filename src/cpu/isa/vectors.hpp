@@ -20,6 +20,7 @@ struct Vectors {
     typedef int32_t I32 __attribute__((vector_size(4 * Lanes)));
     typedef uint32_t U32 __attribute__((vector_size(4 * Lanes)));
     typedef uint16_t Halves __attribute__((vector_size(4 * Lanes)));
+    typedef uint8_t Bytes __attribute__((vector_size(4 * Lanes)));
     typedef int16_t I16 __attribute__((vector_size(2 * Lanes)));
     typedef int8_t I8 __attribute__((vector_size(Lanes)));
     // NOLINTEND(modernize-use-using)
@@ -57,6 +58,10 @@ struct PairwiseDot {
     static constexpr bool kFusesMultiplyAdd = true;
     /// How many results of `dot` can be added before `widen`.
     static constexpr int depth(int max_code) { return kMaxCode / max_code; }
+    /// What is taken from a format's codes first, where products are of signed bytes.
+    static constexpr int code_offset(int /*max_code*/, int /*zero*/) { return 0; }
+    /// Whether `dot_add` multiplies two tokens by two rows, as in isa/neon_i8mm.hpp.
+    static constexpr bool kMultipliesPairs = false;
 };
 
 /// The register tile: `vectors` of rows by `tokens`, and the most tokens that a streaming kernel takes at once.

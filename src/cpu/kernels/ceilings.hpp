@@ -55,11 +55,14 @@ struct Ceilings {
         return static_cast<double>(rounds) * kChains * Isa::kLanes * operations;
     }
 
-    template <Arithmetic A>
+    template <Arithmetic A, bool InTiles>
     static double spin(int64_t rounds) {
-        if constexpr (A == kInt8) {
+        if constexpr (InTiles) {
+            return Isa::template spin_tiles<A>(rounds);
+        } else if constexpr (A == kInt8) {
             using Partial = typename Isa::Partial;
-            return repeat<Partial, U32>(rounds, 8, [](Partial sum, U32 v) { return Isa::dot_add(sum, v, v); });
+            return repeat<Partial, U32>(rounds, Isa::kMultipliesPairs ? 16 : 8,
+                                        [](Partial sum, U32 v) { return Isa::dot_add(sum, v, v); });
         } else if constexpr (A == kBf16) {
             return repeat<F32, U32>(rounds, 4, [](F32 sum, U32 v) { return Isa::dot_pairs(v, v, sum); });
         } else {

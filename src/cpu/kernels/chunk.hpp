@@ -4,11 +4,13 @@
 
 namespace moeq::cpu {
 
-/// Float weights get shorter chunks, since they are larger, and so do weights with a scale for each column.
+/// In columns. Float weights get shorter chunks, since they are larger, and so do weights with a scale for each column.
+inline constexpr int kLongestChunk = 256, kFloatChunk = 128;
+
 template <class F>
 inline constexpr int kChunkBlocks = [] {
-    if constexpr (F::kInteger) return (F::kGroupCols == 1 ? 64 : 256) / F::kBlockCols;
-    return 128 / F::kBlockCols;
+    if constexpr (F::kInteger) return (F::kGroupCols == 1 ? 64 : kLongestChunk) / F::kBlockCols;
+    return kFloatChunk / F::kBlockCols;
 }();
 
 /// The side scales that a decoder reads in a block.

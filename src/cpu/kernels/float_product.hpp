@@ -62,7 +62,7 @@ struct FloatProduct {
     static constexpr TileShape kTile = Isa::kFloatTile;
     static constexpr int kVectors = kTile.vectors;
     /// Whether a Chunk may have `row_scales`.
-    static constexpr bool kScalesSums = true;
+    static constexpr bool kScalesSums = true, kStacked = false;
     static constexpr int kWordCols = A == kBf16 ? 2 : 1;
 
     template <class F>
@@ -148,7 +148,7 @@ struct FloatProduct {
                 }
             }
         });
-        constexpr int kBlockWords = W::Expanded::kBlockBytes / 4;
+        constexpr int kBlockWords = W::Expanded::kBlockCols / kWordCols;
         const int words = chunk.blocks * W::kBlockCols / kWordCols;
         const int padded = round_up(words, kBlockWords);
         if (padded > words) __builtin_memset(out + 4 * words * kPanelRows, 0, 4 * (padded - words) * kPanelRows);

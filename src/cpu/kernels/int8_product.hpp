@@ -45,7 +45,9 @@ struct PackedCodes {
     static constexpr int kDigits = F::kMaxCode > Isa::kMaxCode ? 2 : 1;
     static constexpr int kDepth = smaller(Isa::depth(kDigits == 2 ? 15 : F::kMaxCode), F::kGroupCols / 4);
     static constexpr int kGroupCols = F::kGroupCols, kBlockCols = F::kBlockCols, kBlockBytes = F::kBlockBytes;
-    static constexpr int kZero = F::kZero;
+    static constexpr int kOffset = Isa::code_offset(F::kMaxCode, F::kZero == kHasBias ? 0 : F::kZero);
+    static constexpr int kZero = F::kZero - kOffset;
+    static_assert(kOffset == 0 || (kZero >= 0 && kOffset <= 128 && F::kMaxCode - kOffset <= INT8_MAX));
     static constexpr int kPrefetchLevel = 1, kSideGroups = cpu::kSideGroups<F>;
     static constexpr bool kUnrolled = Isa::kUnrollsSteps && !F::kCodebook;
     using Expanded = ExpandedCodes<kDigits, kDepth, kGroupCols, kZero>;
@@ -53,9 +55,18 @@ struct PackedCodes {
     MOEQ_INLINE static void begin_step(Lanes<Isa>& b, int step) {
         if constexpr (F::kCodebook) F::look_up(b, step);
     }
+    MOEQ_INLINE static auto codes(const Lanes<Isa>& b, int step, int quad) {
+        const typename Isa::U32 stored = F::codes(b, step, quad);
+        if constexpr (kOffset == 128) return stored ^ 0x80808080;  // which undoes the decoder's, if it has one
+        return as<typename Isa::U32>(as<typename Isa::Bytes>(stored) - uint8_t{kOffset});
+    }
+    /// For products of pairs, two quads become eight columns of rows 0 and 1, and of rows 2 and 3.
     MOEQ_INLINE static auto digits(const Lanes<Isa>& b, int step, int quad, int digit) {
-        const auto codes = F::codes(b, step, quad);
-        return kDigits == 1 ? codes : (codes >> (4 * digit)) & 0x0F0F0F0F;
+        if constexpr (Isa::kMultipliesPairs) {
+            const auto first = codes(b, step, quad & ~1), second = codes(b, step, quad | 1);
+            return quad % 2 == 0 ? Isa::zip_low(first, second) : Isa::zip_high(first, second);
+        }
+        return kDigits == 1 ? codes(b, step, quad) : (codes(b, step, quad) >> (4 * digit)) & 0x0F0F0F0F;
     }
     MOEQ_INLINE static auto scale(const Lanes<Isa>& b, int step, int group) { return F::scale(b, step, group); }
     MOEQ_INLINE static auto bias(const Lanes<Isa>& b, int step, int group) { return F::bias(b, step, group); }
@@ -80,7 +91,9 @@ struct Int8Product {
 
     static constexpr TileShape kTile = Isa::kInt8Tile;
     static constexpr int kVectors = kTile.vectors;
-    static constexpr bool kScalesSums = false;
+    static constexpr bool kScalesSums = false, kStacked = false;
+    /// As a matrix kernel: one more than the vector kernel streams.
+    static constexpr int kLeastTokens = 3;
 
     template <class F>
     static constexpr bool kTakes = requires { requires F::kGroupCols >= 16; };
@@ -98,6 +111,14 @@ struct Int8Product {
     template <class F>
     static constexpr bool kCheapCodes = Isa::kStreamsCheapCodes && F::kCheapCodes;
 
+    MOEQ_INLINE static auto quad_of(const int8_t* x, int quad) {
+        if constexpr (requires { Isa::quad_of(x, quad); }) {
+            return Isa::quad_of(x, quad);
+        } else {
+            return Isa::splat(load<uint32_t>(x + 4 * quad));
+        }
+    }
+
     /// The exact products of one group of a step.
     template <class W, int Tokens>
     MOEQ_INLINE static void dot_group(const Lanes<Isa> (&b)[kVectors], int step, int group,
@@ -113,7 +134,7 @@ struct Int8Product {
             for (int i = 0; i < kOperands; ++i) codes[i] = W::digits(b[i % kVectors], step, quad, i / kVectors);
             MOEQ_UNROLL
             for (int t = 0; t < Tokens; ++t) {
-                const U32 four = Isa::splat(load<uint32_t>(x[t]->codes + 4 * quad));
+                const auto four = quad_of(x[t]->codes, quad);
                 MOEQ_UNROLL
                 for (int i = 0; i < kOperands; ++i) {
                     auto& partial = partials[t][i];
@@ -126,11 +147,38 @@ struct Int8Product {
         }
     }
 
+    /// The same from products of pairs. A single token is paired with itself.
+    template <class W, int Tokens>
+    MOEQ_INLINE static void dot_pairs(const Lanes<Isa> (&b)[kVectors], int step, int group,
+                                      const QuantizedBlock* const (&x)[Tokens], I32 (&dots)[Tokens][kVectors]) {
+        static_assert(Tokens <= 2);
+        typename Isa::Partial partials[kVectors][2] = {};
+        MOEQ_UNROLL
+        for (int o = 0; o < W::kGroupCols / 8; ++o) {
+            const int octet = group * W::kGroupCols / 8 + o;
+            const U32 tokens = Isa::octets_of(x[0]->codes, x[Tokens - 1]->codes, octet);
+            MOEQ_UNROLL
+            for (int i = 0; i < 2 * kVectors; ++i) {
+                auto& partial = partials[i / 2][i % 2];
+                partial = Isa::dot_add(partial, W::digits(b[i / 2], step, 2 * octet + i % 2, 0), tokens);
+            }
+        }
+        MOEQ_UNROLL
+        for (int i = 0; i < Tokens * kVectors; ++i) {
+            const int v = i / Tokens, t = i % Tokens;
+            dots[t][v] = Isa::widen(Isa::halves(partials[v][0], partials[v][1], t), 1);
+        }
+    }
+
     template <class W, int Tokens>
     MOEQ_INLINE static void add_group(const Lanes<Isa> (&b)[kVectors], int step, int group,
                                       const QuantizedBlock* const (&x)[Tokens], F32 (&sums)[Tokens][kVectors]) {
         I32 dots[Tokens][kVectors] = {};
-        dot_group<W>(b, step, group, x, dots);
+        if constexpr (Isa::kMultipliesPairs) {
+            dot_pairs<W>(b, step, group, x, dots);
+        } else {
+            dot_group<W>(b, step, group, x, dots);
+        }
         MOEQ_UNROLL
         for (int t = 0; t < Tokens; ++t) {
             const F32 x_scale = Isa::splat(x[t]->scale);
@@ -142,6 +190,8 @@ struct Int8Product {
                 F32& sum = sums[t][v];
                 if constexpr (W::kZero == kHasBias) {
                     sum = Isa::fma(W::bias(b[v], step, group), x_sum, Isa::fma(dot * x_scale, scale, sum));
+                } else if constexpr (W::kZero == 0) {
+                    sum = Isa::fma(dot * x_scale, scale, sum);
                 } else {
                     sum = Isa::fma(Isa::fma(dot, x_scale, x_sum * float{-W::kZero}), scale, sum);
                 }

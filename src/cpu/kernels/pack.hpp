@@ -18,18 +18,24 @@ MOEQ_INLINE int64_t pack_ticks(int64_t blocks) {
     return ceil_div(blocks, kChunkBlocks<F>) * kCopyTicks + blocks;
 }
 
-/// Loads a window of each lane's row: words[w] gets word w of every row.
+/// 4 x 4 words, in each 128 bits.
 template <class Isa>
-MOEQ_INLINE void load_transposed(const uint8_t* first_row, int64_t stride, typename Isa::U32 (&words)[4]) {
-    typename Isa::U32 rows[4];
-    MOEQ_UNROLL
-    for (int r = 0; r < 4; ++r) rows[r] = Isa::load_strided(first_row + r * stride, 4 * stride);
+MOEQ_INLINE void transpose(const typename Isa::U32 (&rows)[4], typename Isa::U32 (&words)[4]) {
     const auto even_low = Isa::zip_low(rows[0], rows[2]), odd_low = Isa::zip_low(rows[1], rows[3]);
     const auto even_high = Isa::zip_high(rows[0], rows[2]), odd_high = Isa::zip_high(rows[1], rows[3]);
     words[0] = Isa::zip_low(even_low, odd_low);
     words[1] = Isa::zip_high(even_low, odd_low);
     words[2] = Isa::zip_low(even_high, odd_high);
     words[3] = Isa::zip_high(even_high, odd_high);
+}
+
+/// Loads a window of each lane's row: words[w] gets word w of every row.
+template <class Isa>
+MOEQ_INLINE void load_transposed(const uint8_t* first_row, int64_t stride, typename Isa::U32 (&words)[4]) {
+    typename Isa::U32 rows[4];
+    MOEQ_UNROLL
+    for (int r = 0; r < 4; ++r) rows[r] = Isa::load_strided(first_row + r * stride, 4 * stride);
+    transpose<Isa>(rows, words);
 }
 
 /// Packs one block of the rows from `row` on, a field at a time.

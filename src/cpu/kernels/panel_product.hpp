@@ -5,7 +5,7 @@
 //     source bytes --pack--> packed chunk --expand--> expanded chunk --> register tiles
 //
 // Repacked weights skip the first arrow. The streaming kernel skips the second: its tiles decode in registers.
-// `Product` is Int8Product or FloatProduct.
+// `Product` is Int8Product or FloatProduct, or the form of either for tile registers, which takes stacked tokens.
 
 #include "cpu/kernels/chunk.hpp"
 #include "cpu/kernels/pack.hpp"
@@ -68,7 +68,8 @@ struct PanelKernel {
         constexpr int kPasses = kPanelRows / (Product::kVectors * Isa::kLanes);
         const int64_t tiled = ceil_div(blocks * F::kBlockCols, Expanded::kBlockCols) *
                               Product::template kTicksPerBlock<Expanded> * ceil_div(job.count, kTileTokens);
-        const int64_t streamed = blocks * Product::template kTicksPerBlock<Packed> * ceil_div(job.count, kStreamTokens);
+        const int64_t streamed =
+            blocks * Product::template kTicksPerBlock<Packed> * ceil_div(job.count, larger(kStreamTokens, 1));
         return kPasses * (job.expand ? tiled : streamed) + (job.panel.packed() ? 0 : pack_ticks<F>(blocks));
     }
 
@@ -90,12 +91,18 @@ struct PanelKernel {
     }
 
     MOEQ_INLINE static void add_chunk(const PanelProduct& job, Chunk chunk, Prefetcher& ahead) {
-        if (!job.expand)
-            return add_tiles<Isa, Product, Packed, kStreamTokens>(chunk, job.tokens, job.count, job.out, ahead);
+        if constexpr (kStreamTokens != 0) {
+            if (!job.expand)
+                return add_tiles<Isa, Product, Packed, kStreamTokens>(chunk, job.tokens, job.count, job.out, ahead);
+        }
         alignas(64) uint8_t expanded[kChunkCols / Expanded::kBlockCols * Expanded::kBlockBytes * kPanelRows];
         chunk.blocks = expand(chunk.blocks, chunk.data, chunk.side, expanded);
         chunk.data = expanded;
-        add_tiles<Isa, Product, Expanded, kTileTokens>(chunk, job.tokens, job.count, job.out, ahead);
+        if constexpr (Product::kStacked) {
+            Product::template add_chunk<Expanded>(chunk, job, ahead);
+        } else {
+            add_tiles<Isa, Product, Expanded, kTileTokens>(chunk, job.tokens, job.count, job.out, ahead);
+        }
     }
 
     /// Integer decoders read their side scales. Those of floats multiply the sums, so a chunk is cut where they change.
@@ -125,6 +132,15 @@ struct PanelKernel {
     }
 
     static void multiply(const PanelProduct& job) {
+        if constexpr (Product::kStacked) {
+            Isa::template with_tiles<Product::template kTileDepth<Expanded>>(
+                [&]() MOEQ_INLINE_LAMBDA { add_chunks(job); });
+        } else {
+            add_chunks(job);
+        }
+    }
+
+    MOEQ_INLINE static void add_chunks(const PanelProduct& job) {
         alignas(64) uint8_t packed[kChunkBlocks * kPackedBlockBytes];
         const Panel& panel = job.panel;
         const auto blocks = static_cast<int>(ceil_div(panel.cols, F::kBlockCols));

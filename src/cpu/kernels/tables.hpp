@@ -10,6 +10,7 @@
 #include "cpu/kernels/panel_product.hpp"
 #include "cpu/kernels/row_product.hpp"
 #include "cpu/kernels/token_rows.hpp"
+#include "cpu/kernels/unpack.hpp"
 #include "formats/list.hpp"
 
 namespace moeq::cpu {
@@ -17,15 +18,17 @@ namespace moeq::cpu {
 template <class F>
 using KernelsOf = typename format::KernelsOf<F>::Type;
 
-template <class Isa, Arithmetic A, class F>
+template <class Isa, Arithmetic A>
+using VectorProduct = std::conditional_t<A == kInt8, Int8Product<Isa>, FloatProduct<Isa, A>>;
+
+template <class Isa, class Product, class F>
 constexpr ProductKernel product_kernel() {
-    using Product = std::conditional_t<A == kInt8, Int8Product<Isa>, FloatProduct<Isa, A>>;
     ProductKernel kernel{};
     if constexpr (Isa::template kHasKernel<F> && Product::template kTakes<F>) {
         kernel.multiply = PanelKernel<Isa, Product, F>::multiply;
         kernel.stream_tokens = Product::template kStreamTokens<F>;
         kernel.cheap_codes = Product::template kCheapCodes<F>;
-        if constexpr (!F::kInteger) kernel.multiply_rows = RowKernel<Isa, Product, F>::multiply;
+        if constexpr (!F::kInteger && !Product::kStacked) kernel.multiply_rows = RowKernel<Isa, Product, F>::multiply;
     }
     return kernel;
 }
@@ -37,18 +40,24 @@ template <class Isa, class... F>
 struct Tables<Isa, format::List<F...>> {
     using Rows = TokenRows<Isa>;
 
-    template <Arithmetic A>
-    static constexpr ProductKernel kProducts[] = {product_kernel<Isa, A, KernelsOf<F>>()...};
+    template <class Product>
+    static constexpr ProductKernel kProducts[] = {product_kernel<Isa, Product, KernelsOf<F>>()...};
 
-    template <Arithmetic A>
+    template <Arithmetic A, class Product = VectorProduct<Isa, A>>
     static constexpr ArithmeticKernels arithmetic(const ArithmeticKernels* lender = nullptr) {
-        return {kProducts<A>, lender, Rows::template prepare<A>, Rows::template activate<A>,
-                Ceilings<Isa>::template spin<A>};
+        return {kProducts<Product>, lender, Rows::template prepare<A>, Rows::template activate<A>,
+                Ceilings<Isa>::template spin<A, Product::kStacked>};
+    }
+
+    template <Arithmetic A, class Product = VectorProduct<Isa, A>>
+    static constexpr MatrixKernels matrix() {
+        return {arithmetic<A, Product>(), Product::kLeastTokens, Product::kStacked};
     }
 
     /// A template, so that it is only instantiated where it is used.
     template <class Own = Isa>
-    static constexpr PackKernel kPackers[] = {{pack_blocks<Own, KernelsOf<F>>, pack_panel<Own, KernelsOf<F>>}...};
+    static constexpr PackKernel kPackers[] = {
+        {pack_blocks<Own, KernelsOf<F>>, pack_panel<Own, KernelsOf<F>>, unpack_rows<Own, KernelsOf<F>>}...};
 
     static constexpr CommonKernels common() {
         return {kPackers<>, Rows::combine, Rows::store_row, Ceilings<Isa>::read};

@@ -147,6 +147,17 @@ MOEQ_KERNEL(128, 1) prepare_routing(MOEQ_JOB PrepareRoutingJob job) {
     }
 }
 
+MOEQ_KERNEL(128, 1) map_ids(MOEQ_JOB MapIdsJob job) {
+    wait_for_earlier_kernels();
+    const int64_t slot = int64_t{block_index()} * block_threads() + thread_index();
+    const int64_t token = slot / job.ids.cols;
+    if (token >= job.ids.rows) return;
+    const int64_t id = read_integer(job.ids.data, job.ids.dtype, token * job.ids.stride + slot % job.ids.cols);
+    const bool known = id >= 0 && id < job.table.cols;
+    if (!known && id != -1) *job.bad_id = 1;
+    static_cast<int32_t*>(job.mapped.data)[slot] = known ? static_cast<const int32_t*>(job.table.data)[id] : -1;
+}
+
 MOEQ_KERNEL(128, 1) route_to_shared(MOEQ_JOB SharedRoutingJob job) {
     wait_for_earlier_kernels();
     const int token = block_index() * block_threads() + thread_index();
@@ -159,6 +170,7 @@ MOEQ_KERNEL(128, 1) route_to_shared(MOEQ_JOB SharedRoutingJob job) {
 
 KernelOf<RouteJob> route_kernel() { return route; }
 KernelOf<PrepareRoutingJob> prepare_routing_kernel() { return prepare_routing; }
+KernelOf<MapIdsJob> map_ids_kernel() { return map_ids; }
 KernelOf<SharedRoutingJob> shared_routing_kernel() { return route_to_shared; }
 
 }  // namespace moeq::cuda

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "cpu/isa/avx2.hpp"
+#include "cpu/isa/vnni.hpp"
+
+namespace moeq::cpu {
+namespace {
+
+/// VNNI without AVX-512: Alder Lake onwards, and the Xeons that have only efficiency cores.
+struct AvxVnni : WithVnni<Avx2> {
+    /// With tiles of two tokens, decoding again for each never pays.
+    static constexpr bool kStreamsCheapCodes = false;
+};
+
+}  // namespace
+}  // namespace moeq::cpu

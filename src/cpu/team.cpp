@@ -1,0 +1,44 @@
+#include "cpu/team.hpp"
+
+namespace moeq::cpu {
+
+Team::Team(int threads, int partitions, std::span<const NumaNode> nodes) : threads_(threads) {
+    const auto node_count = static_cast<int>(nodes.size());
+    partitions = partitions_for(threads, partitions, nodes);
+    partitions_.resize(partitions);
+
+    // A partition has some whole nodes, or shares one with its neighbours.
+    std::vector<int> tenants(node_count);
+    for (int p = 0; p < partitions && node_count != 0; ++p) {
+        Interval& own = partitions_[p].nodes = Interval{0, node_count}.share(p, partitions);
+        own.end = std::max(own.end, own.first + 1);
+        ++tenants[own.first];
+    }
+    std::vector<double> cores(partitions, node_count == 0 ? 1 : 0);
+    for (int p = 0; p < partitions; ++p) {
+        const Interval own = partitions_[p].nodes;
+        for (int64_t n = own.first; n < own.end; ++n) cores[p] += double(nodes[n].cores) / tenants[own.first];
+    }
+
+    // Slices are equal, so crews are too, until one has no core left.
+    std::vector<int> crews(partitions, 1);
+    const auto crowding = [&](int p) { return std::pair(std::max((crews[p] + 1) / cores[p], 1.0), crews[p]); };
+    for (int seat = partitions; seat < threads; ++seat) {
+        int best = 0;
+        for (int p = 1; p < partitions; ++p) best = crowding(p) < crowding(best) ? p : best;
+        ++crews[best];
+    }
+    for (int p = 0; p < partitions; ++p) {
+        partitions_[p].crew = {seats(), seats() + crews[p]};
+        partition_of_.insert(partition_of_.end(), crews[p], p);
+    }
+}
+
+void Team::settle(std::span<const NumaNode> nodes) {
+    if (nodes.size() < 2 || partitions() < 2) return;
+    for (Partition& partition : partitions_) {
+        partition.site = Site(nodes.subspan(partition.nodes.first, partition.nodes.size()));
+    }
+}
+
+}  // namespace moeq::cpu

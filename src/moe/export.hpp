@@ -1,0 +1,12 @@
+#pragma once
+
+#include "cpu/bank.hpp"
+#include "moeq/experts.hpp"
+
+namespace moeq {
+
+/// `Experts::export_expert`, from banks on the host. `gate` may be null.
+std::vector<ExpertPart> export_parts(const cpu::Device& device, const Bank* gate, const Bank& up, const Bank& down,
+                                     int64_t expert, const ExportOptions& options);
+
+}  // namespace moeq

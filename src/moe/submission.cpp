@@ -1,0 +1,95 @@
+#include "moe/submission.hpp"
+
+#include <unistd.h>
+
+#include <chrono>
+#include <condition_variable>
+#include <deque>
+#include <future>
+#include <thread>
+
+#include "support/errors.hpp"
+
+namespace moeq {
+
+// fork() copies no threads, so whatever waits for one first checks that it is in the process that has it.
+
+struct Pending::State {
+    std::function<void()> call;
+    std::shared_future<void> result = {};
+    pid_t process = getpid();
+
+    bool done() const { return result.wait_for(std::chrono::seconds(0)) == std::future_status::ready; }
+    bool orphaned() const { return process != getpid() && !done(); }
+
+    ~State() {
+        if (result.valid() && !orphaned()) result.wait();
+    }
+};
+
+bool Pending::ready() const { return state_->done() || state_->orphaned(); }
+
+void Pending::wait() const {
+    if (state_->orphaned())
+        fail(Status::unsupported, "this call was submitted before fork(), and only the parent runs it");
+    state_->result.get();
+}
+
+class SubmissionQueue::Thread {
+  public:
+    ~Thread() {
+        push({});
+        thread_.join();
+    }
+
+    bool is_ours() const { return process_ == getpid(); }
+
+    /// A task with no work ends the thread.
+    void push(std::packaged_task<void()> task) {
+        {
+            const std::lock_guard lock(mutex_);
+            tasks_.push_back(std::move(task));
+        }
+        arrived_.notify_one();
+    }
+
+  private:
+    std::packaged_task<void()> pop() {
+        std::unique_lock lock(mutex_);
+        arrived_.wait(lock, [&] { return !tasks_.empty(); });
+        std::packaged_task<void()> task = std::move(tasks_.front());
+        tasks_.pop_front();
+        return task;
+    }
+
+    pid_t process_ = getpid();
+    std::mutex mutex_;
+    std::condition_variable arrived_;
+    std::deque<std::packaged_task<void()>> tasks_;
+    std::thread thread_{[this] {
+        for (auto task = pop(); task.valid(); task = pop()) task();
+    }};
+};
+
+SubmissionQueue::SubmissionQueue() = default;
+
+SubmissionQueue::~SubmissionQueue() {
+    if (thread_ && !thread_->is_ours()) std::ignore = thread_.release();
+}
+
+Pending SubmissionQueue::submit(std::function<void()> call) {
+    const auto state = std::make_shared<Pending::State>();
+    state->call = std::move(call);
+    std::packaged_task<void()> task(std::ref(state->call));
+    const std::shared_future<void> result = task.get_future();
+    {
+        const std::lock_guard lock(mutex_);
+        if (thread_ && !thread_->is_ours()) std::ignore = thread_.release();
+        if (!thread_) thread_ = std::make_unique<Thread>();
+        thread_->push(std::move(task));
+    }
+    state->result = result;
+    return Pending(state);
+}
+
+}  // namespace moeq

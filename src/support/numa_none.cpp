@@ -1,0 +1,15 @@
+#include "support/numa.hpp"
+
+namespace moeq {
+
+std::span<const NumaNode> numa_nodes() { return {}; }
+
+Site::Site(std::span<const NumaNode> /*nodes*/) {}
+
+void Site::hold(void* /*memory*/, size_t /*bytes*/) const {}
+
+void Site::pin_thread() const {}
+
+void Site::visit() const {}
+
+}  // namespace moeq
