@@ -58,8 +58,9 @@ static void test_library(void) {
     CHECK(moeq_supports("Q4_K", NULL) && !moeq_supports("q4_k", "metal") && !moeq_supports(NULL, NULL));
     CHECK(moeq_format_row_bytes("q4_k", 512, &bytes) == MOEQ_OK && bytes == 288);
     CHECK(ENDS_WITH(moeq_context_options, stream_tokens) && ENDS_WITH(moeq_weights_desc, expert_scales) &&
-          ENDS_WITH(moeq_options, repack) && ENDS_WITH(moeq_call_options, stream) &&
-          ENDS_WITH(moeq_router_config, bias_count) && ENDS_WITH(moeq_experts_config, weight_before_expert));
+          ENDS_WITH(moeq_options, repack) && ENDS_WITH(moeq_call_options, mask_count) &&
+          ENDS_WITH(moeq_router_config, bias_count) && ENDS_WITH(moeq_experts_config, expert_map_count) &&
+ ENDS_WITH(moeq_export_part, weights));
 }
 
 static void test_experts(void) {
@@ -110,6 +111,51 @@ static void test_experts(void) {
     CHECK(moeq_experts_explain(experts, 1, text, sizeof text) > sizeof text && strcmp(text, "gate:") == 0);
     moeq_router_free(router);
     moeq_experts_free(experts);
+}
+
+static void test_map_mask_submit_and_export(void) {
+    moeq_context_options cut = MOEQ_CONTEXT_OPTIONS_INIT;
+    cut.partitions = 2;
+    moeq_context* context = NULL;
+    CHECK(moeq_context_create(&cut, &context) == MOEQ_OK && moeq_context_partitions(context) == 2);
+    moeq_options options = MOEQ_OPTIONS_INIT;
+    options.context = context;
+    const int32_t map[] = {1, 0, 1};
+    moeq_experts_config config = MOEQ_EXPERTS_CONFIG_INIT;
+    config.activation = MOEQ_RELU;
+    config.expert_map = map;
+    config.expert_map_count = 3;
+    moeq_weights* bank = make_bank(2);
+    moeq_experts* experts = NULL;
+    CHECK_OK(moeq_experts_create(NULL, bank, bank, &config, &options, &experts));
+
+    const int32_t ids[] = {2, 1};
+    const float weights[] = {1, 1};
+    const uint8_t mask[] = {0, 1, 0};
+    const moeq_call_options call = {sizeof call, NULL, mask, 3};
+    float y[2];
+    moeq_pending* pending = NULL;
+    CHECK_OK(moeq_experts_submit(experts, input(kToken, MOEQ_F32, 2), input(ids, MOEQ_I32, 2), input(weights, MOEQ_F32, 2),
+                                 output(y, MOEQ_F32, 1), &call, &pending));
+    CHECK(moeq_pending_wait(pending) == MOEQ_OK && moeq_pending_ready(pending) && y[0] == 12 && y[1] == 0);
+    moeq_pending_free(pending);
+
+    float up_row[2];
+    moeq_weights* views[3];
+    moeq_export_part first = MOEQ_EXPORT_PART_INIT, second = MOEQ_EXPORT_PART_INIT;
+    first.gate_up = (moeq_buffer){up_row, sizeof up_row};
+    second.weights = views;
+    const moeq_export_part* const parts[] = {&first, &second};
+    moeq_weights_desc down = MOEQ_WEIGHTS_DESC_INIT;
+    CHECK_OK(moeq_experts_export(experts, 0, parts, 2));
+    CHECK(up_row[0] == 2 && up_row[1] == 0 && views[0] == NULL && moeq_weights_describe(views[2], &down) == MOEQ_OK);
+    CHECK(down.shape.rows == 2 && down.shape.cols == 1 && ((const float*)down.data)[1] == 2);
+    second.end = 3;
+    CHECK_FAILS(moeq_experts_export(experts, 0, parts + 1, 1), MOEQ_INVALID_ARGUMENT, "0 to 3");
+    for (int i = 0; i < 3; ++i) moeq_weights_free(views[i]);
+    moeq_experts_free(experts);
+    moeq_weights_free(bank);
+    moeq_context_free(context);
 }
 
 static void test_linear(void) {
@@ -176,14 +222,21 @@ static void print_first_layer(const char* path) {
     const int64_t hidden = moeq_layer_shape(layer).cols;
     float* row = malloc(hidden * sizeof(float));
     for (int64_t i = 0; i < hidden; ++i) row[i] = 1;
-    CHECK_OK(
-        moeq_layer_run(layer, input(row, MOEQ_F32, hidden), NULL, (moeq_matrix){row, MOEQ_F32, 1, hidden, 0}, NULL));
+    const moeq_matrix in_place = {row, MOEQ_F32, 1, hidden, 0};
+    CHECK_OK(moeq_layer_run(layer, input(row, MOEQ_F32, hidden), NULL, in_place, NULL));
     for (int64_t i = 0; i < hidden; ++i) printf("%.9g\n", row[i]);
     int32_t ids[2];
     float weights[2];
     CHECK_OK(moeq_layer_route(layer, input(row, MOEQ_F32, hidden), NULL, output(ids, MOEQ_I32, 1),
                               output(weights, MOEQ_F32, 1), NULL));
     CHECK(ids[0] != ids[1] && weights[0] >= weights[1]);
+    const float before = row[0];
+    moeq_pending* pending = NULL;
+    moeq_experts* experts = NULL;
+    CHECK_OK(moeq_layer_submit(layer, input(row, MOEQ_F32, hidden), NULL, in_place, NULL, &pending));
+    moeq_pending_free(pending);
+    CHECK(row[0] != before && moeq_layer_experts(layer, &experts) == MOEQ_OK);
+    moeq_experts_free(experts);
     free(row);
     moeq_layer_free(layer);
 }
@@ -219,6 +272,7 @@ static void test_quantizers(void) {
 int main(int argc, char** argv) {
     test_library();
     test_experts();
+    test_map_mask_submit_and_export();
     test_linear();
     test_quantizers();
     test_errors_and_struct_sizes();

@@ -194,7 +194,8 @@ TEST_P(HardInputs, EmptySlot) {
     const Problem problem("q4_0", {4, 64, 32}, 1, 1, rng_);
     for_each_setting([&](const Options& options, int64_t pairs) {
         const Experts experts = problem.build(options);
-        Floats want = run(experts, problem.x, {2}, {1});
+        Floats want = run(experts, times(problem.x, pairs), Ids(pairs, 2), Floats(pairs, 1));
+        want.resize(32);
         for (float& value : want) value /= 2;
         want.resize(64);
         const Floats x = times(problem.x, 2 * pairs);

@@ -159,7 +159,7 @@ TEST_P(Products, ConvertHalfPrecisionInputsAndOutputs) {
 TEST_P(Products, IndexedOnesEqualDenseOnes) {
     constexpr int64_t kSlots = 3, kRows = 37, kCols = 64;
     const Weights bank = random_weights("q5_0", {4, kRows, kCols}, rng_);
-    const Options options{context()};
+    const Options options{.context = context(), .batch_invariant = true};
     std::vector<Linear> dense;
     dense.reserve(4);
     for (int64_t e = 0; e < 4; ++e)

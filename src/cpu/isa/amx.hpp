@@ -25,8 +25,7 @@ struct alignas(64) TileConfig {
 
 /// Sapphire Rapids onwards. A tile of sums has a token in each row, and a weight row in each of its 16 columns.
 struct Amx : Avx512Bf16 {
-    /// Tiles multiply signed bytes, so the whole zero code can go before the product.
-    static constexpr int code_offset(int /*max_code*/, int zero) { return zero; }
+    static constexpr bool kSignedCodes = true;
 
     template <int Size>
     MOEQ_INLINE static U32 lookup_pair(const uint16_t (&table)[Size], U32 indices) {

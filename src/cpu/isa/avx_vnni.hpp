@@ -10,6 +10,12 @@ namespace {
 struct AvxVnni : WithVnni<Avx2> {
     /// With tiles of two tokens, decoding again for each never pays.
     static constexpr bool kStreamsCheapCodes = false;
+
+    MOEQ_INLINE static Partial dot(U32 codes, U32 x) {
+        Partial sum;
+        x86::vpxor(sum);
+        return dot_add(sum, codes, x);
+    }
 };
 
 }  // namespace

@@ -9,11 +9,9 @@ namespace {
 
 /// What every AArch64 core has.
 struct Neon : Portable {
-    static constexpr TileShape kInt8Tile{2, 4, 2}, kFloatTile{4, 5, 2};
-    static constexpr bool kFusesMultiplyAdd = true;
+    static constexpr TileShape kInt8Tile{2, 4, 2}, kFloatTile{4, 4, 2};
+    static constexpr bool kFusesMultiplyAdd = true, kSignedCodes = true;
     static constexpr int kMaxCode = 255;
-    /// Both sides of a product are signed.
-    static constexpr int code_offset(int max_code, int /*zero*/) { return max_code > INT8_MAX ? 128 : 0; }
     static constexpr int depth(int max_code) { return INT16_MAX / (127 * smaller(max_code, 128)); }
 
     /// A sum for each byte: rows 0 and 1, and rows 2 and 3.
@@ -31,6 +29,14 @@ struct Neon : Portable {
     }
     MOEQ_INLINE static I32 widen(Partial sum, int factor) {
         return as<I32>(vpaddq_s32(vpaddlq_s16(sum.low), vpaddlq_s16(sum.high))) * factor;
+    }
+
+    /// The sum of 16 or 32 bytes, in every lane.
+    template <int Count>
+    MOEQ_INLINE static I32 sum_bytes(const int8_t* bytes) {
+        int16x8_t pairs = vpaddlq_s8(vld1q_s8(bytes));
+        if constexpr (Count == 32) pairs = vpadalq_s8(pairs, vld1q_s8(bytes + 16));
+        return as<I32>(vdupq_n_s32(vaddlvq_s16(pairs)));
     }
 
     MOEQ_INLINE static F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }

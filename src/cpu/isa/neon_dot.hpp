@@ -13,6 +13,13 @@ struct NeonDot : Neon {
 
     using Partial = int32x4_t;
 
+    /// Or the compiler keeps a register of zeros, and copies that.
+    MOEQ_INLINE static Partial cleared() {
+        Partial zeros;
+        asm volatile("movi %0.2d, #0" : "=w"(zeros));
+        return zeros;
+    }
+
     /// SDOT takes its four activations from any lane, so one load serves four quads and nothing is broadcast.
     struct Quad {
         int8x16_t sixteen;
@@ -20,7 +27,7 @@ struct NeonDot : Neon {
     };
     MOEQ_INLINE static Quad quad_of(const int8_t* x, int quad) { return {vld1q_s8(x + quad / 4 * 16), quad % 4}; }
 
-    MOEQ_INLINE static Partial dot(U32 codes, Quad x) { return dot_add(Partial{}, codes, x); }
+    MOEQ_INLINE static Partial dot(U32 codes, Quad x) { return dot_add(cleared(), codes, x); }
     MOEQ_INLINE static Partial dot_add(Partial sum, U32 codes, Quad x) {
         switch (x.lane) {
             case 0: return vdotq_laneq_s32(sum, as<int8x16_t>(codes), x.sixteen, 0);

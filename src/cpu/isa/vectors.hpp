@@ -58,10 +58,8 @@ struct PairwiseDot {
     static constexpr bool kFusesMultiplyAdd = true;
     /// How many results of `dot` can be added before `widen`.
     static constexpr int depth(int max_code) { return kMaxCode / max_code; }
-    /// What is taken from a format's codes first, where products are of signed bytes.
-    static constexpr int code_offset(int /*max_code*/, int /*zero*/) { return 0; }
-    /// Whether `dot_add` multiplies two tokens by two rows, as in isa/neon_i8mm.hpp.
-    static constexpr bool kMultipliesPairs = false;
+    /// Whether codes are multiplied as signed bytes.
+    static constexpr bool kSignedCodes = false;
 };
 
 /// The register tile: `vectors` of rows by `tokens`, and the most tokens that a streaming kernel takes at once.

@@ -17,6 +17,9 @@ MOEQ_INLINE Vector opaque(Vector value) {
     return value;
 }
 
+/// With no register of zeros kept to copy from.
+MOEQ_INLINE void vpxor(__m256i& cleared) { asm volatile("vpxor %x0, %x0, %x0" : "=x"(cleared)); }
+
 // GCC 12 copies the sum to another register around every use of these two intrinsics.
 MOEQ_INLINE void vpdpbusd(__m512i& sum, const __m512i& codes, const __m512i& x) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));

@@ -70,6 +70,8 @@ struct FloatProduct {
     template <class F>
     using Packed = PackedValues<Isa, F, kWordCols>;
     template <class F>
+    using Expanding = Packed<F>;
+    template <class F>
     static constexpr float kSideFactor = A == kBf16 ? 1 : F::kSideFactor;
 
     template <class W>
@@ -112,7 +114,7 @@ struct FloatProduct {
             x[t] = static_cast<const uint8_t*>(tokens[t]) + chunk.first_col * (4 / kWordCols);
         for_each_span<W>(chunk, [&](int index, int span, int64_t at) MOEQ_INLINE_LAMBDA {
             ahead.tick<W::kPrefetchLevel>();
-            Lanes<Isa> b[kVectors];
+            Lanes<Isa> b[kVectors] = {};
             MOEQ_UNROLL
             for (int v = 0; v < kVectors; ++v) {
                 b[v] = chunk.lanes<Isa, W>(index, first_row + v * Isa::kLanes);

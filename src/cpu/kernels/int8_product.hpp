@@ -4,6 +4,7 @@
 //
 //     sum += scale * (x.scale * dot(codes, x.codes) - zero * x.sum)      if the format has a zero code
 //     sum += scale * (x.scale * dot(codes, x.codes)) + bias * x.sum      if it has biases
+//     sum += scale * (x.scale * dot(codes - zero, x.codes))              in place of the first, if codes may be signed
 //
 // The dot product is exact, and the order of the float operations is the same for any tile shape.
 
@@ -40,14 +41,20 @@ struct ExpandedCodes {
 };
 
 /// A packed format with the interface of ExpandedCodes. Codes too wide for the ISA become two hexadecimal digits.
-template <class Isa, class F>
+///
+/// Where codes may be signed, expanding takes the zero code from each. Streaming takes it from their dot product, which
+/// costs less for few tokens and is as exact.
+template <class Isa, class F, bool Expanding = false>
 struct PackedCodes {
     static constexpr int kDigits = F::kMaxCode > Isa::kMaxCode ? 2 : 1;
     static constexpr int kDepth = smaller(Isa::depth(kDigits == 2 ? 15 : F::kMaxCode), F::kGroupCols / 4);
     static constexpr int kGroupCols = F::kGroupCols, kBlockCols = F::kBlockCols, kBlockBytes = F::kBlockBytes;
-    static constexpr int kOffset = Isa::code_offset(F::kMaxCode, F::kZero == kHasBias ? 0 : F::kZero);
+    static constexpr int kOffset = [] {
+        if (!Isa::kSignedCodes || F::kZero == kHasBias) return 0;
+        return Expanding || F::kMaxCode > INT8_MAX ? F::kZero : 0;
+    }();
     static constexpr int kZero = F::kZero - kOffset;
-    static_assert(kOffset == 0 || (kZero >= 0 && kOffset <= 128 && F::kMaxCode - kOffset <= INT8_MAX));
+    static_assert(!Isa::kSignedCodes || (kOffset <= 128 && F::kMaxCode - kOffset <= INT8_MAX));
     static constexpr int kPrefetchLevel = 1, kSideGroups = cpu::kSideGroups<F>;
     static constexpr bool kUnrolled = Isa::kUnrollsSteps && !F::kCodebook;
     using Expanded = ExpandedCodes<kDigits, kDepth, kGroupCols, kZero>;
@@ -60,12 +67,7 @@ struct PackedCodes {
         if constexpr (kOffset == 128) return stored ^ 0x80808080;  // which undoes the decoder's, if it has one
         return as<typename Isa::U32>(as<typename Isa::Bytes>(stored) - uint8_t{kOffset});
     }
-    /// For products of pairs, two quads become eight columns of rows 0 and 1, and of rows 2 and 3.
     MOEQ_INLINE static auto digits(const Lanes<Isa>& b, int step, int quad, int digit) {
-        if constexpr (Isa::kMultipliesPairs) {
-            const auto first = codes(b, step, quad & ~1), second = codes(b, step, quad | 1);
-            return quad % 2 == 0 ? Isa::zip_low(first, second) : Isa::zip_high(first, second);
-        }
         return kDigits == 1 ? codes(b, step, quad) : (codes(b, step, quad) >> (4 * digit)) & 0x0F0F0F0F;
     }
     MOEQ_INLINE static auto scale(const Lanes<Isa>& b, int step, int group) { return F::scale(b, step, group); }
@@ -92,13 +94,13 @@ struct Int8Product {
     static constexpr TileShape kTile = Isa::kInt8Tile;
     static constexpr int kVectors = kTile.vectors;
     static constexpr bool kScalesSums = false, kStacked = false;
-    /// As a matrix kernel: one more than the vector kernel streams.
-    static constexpr int kLeastTokens = 3;
 
     template <class F>
     static constexpr bool kTakes = requires { requires F::kGroupCols >= 16; };
     template <class F>
     using Packed = PackedCodes<Isa, F>;
+    template <class F>
+    using Expanding = PackedCodes<Isa, F, Isa::kSignedCodes>;
     template <class F>
     static constexpr float kSideFactor = F::kSideFactor;
 
@@ -147,38 +149,19 @@ struct Int8Product {
         }
     }
 
-    /// The same from products of pairs. A single token is paired with itself.
-    template <class W, int Tokens>
-    MOEQ_INLINE static void dot_pairs(const Lanes<Isa> (&b)[kVectors], int step, int group,
-                                      const QuantizedBlock* const (&x)[Tokens], I32 (&dots)[Tokens][kVectors]) {
-        static_assert(Tokens <= 2);
-        typename Isa::Partial partials[kVectors][2] = {};
-        MOEQ_UNROLL
-        for (int o = 0; o < W::kGroupCols / 8; ++o) {
-            const int octet = group * W::kGroupCols / 8 + o;
-            const U32 tokens = Isa::octets_of(x[0]->codes, x[Tokens - 1]->codes, octet);
-            MOEQ_UNROLL
-            for (int i = 0; i < 2 * kVectors; ++i) {
-                auto& partial = partials[i / 2][i % 2];
-                partial = Isa::dot_add(partial, W::digits(b[i / 2], step, 2 * octet + i % 2, 0), tokens);
-            }
-        }
-        MOEQ_UNROLL
-        for (int i = 0; i < Tokens * kVectors; ++i) {
-            const int v = i / Tokens, t = i % Tokens;
-            dots[t][v] = Isa::widen(Isa::halves(partials[v][0], partials[v][1], t), 1);
-        }
-    }
-
     template <class W, int Tokens>
     MOEQ_INLINE static void add_group(const Lanes<Isa> (&b)[kVectors], int step, int group,
                                       const QuantizedBlock* const (&x)[Tokens], F32 (&sums)[Tokens][kVectors]) {
         I32 dots[Tokens][kVectors] = {};
-        if constexpr (Isa::kMultipliesPairs) {
-            dot_pairs<W>(b, step, group, x, dots);
-        } else {
-            dot_group<W>(b, step, group, x, dots);
+        if constexpr (Isa::kSignedCodes && W::kZero > 0) {
+            MOEQ_UNROLL
+            for (int t = 0; t < Tokens; ++t) {
+                const I32 x_sum = Isa::template sum_bytes<W::kGroupCols>(x[t]->codes + group * W::kGroupCols);
+                MOEQ_UNROLL
+                for (I32& dot : dots[t]) dot = x_sum * -W::kZero;
+            }
         }
+        dot_group<W>(b, step, group, x, dots);
         MOEQ_UNROLL
         for (int t = 0; t < Tokens; ++t) {
             const F32 x_scale = Isa::splat(x[t]->scale);
@@ -190,13 +173,15 @@ struct Int8Product {
                 F32& sum = sums[t][v];
                 if constexpr (W::kZero == kHasBias) {
                     sum = Isa::fma(W::bias(b[v], step, group), x_sum, Isa::fma(dot * x_scale, scale, sum));
-                } else if constexpr (W::kZero == 0) {
+                } else if constexpr (Isa::kSignedCodes) {
                     sum = Isa::fma(dot * x_scale, scale, sum);
                 } else {
                     sum = Isa::fma(Isa::fma(dot, x_scale, x_sum * float{-W::kZero}), scale, sum);
                 }
             }
         }
+        // A full tile has no registers to keep the tokens' scales in until the next group.
+        if constexpr (W::kGroupCols < kStepCols && Tokens > kTile.stream_tokens) asm volatile("" ::: "memory");
     }
 
     template <class W>
@@ -212,7 +197,7 @@ struct Int8Product {
             x[t] = static_cast<const QuantizedBlock*>(tokens[t]) + chunk.first_col / kStepCols;
         }
         for (int index = 0; index < chunk.blocks; ++index) {
-            Lanes<Isa> b[kVectors];
+            Lanes<Isa> b[kVectors] = {};
             MOEQ_UNROLL
             for (int v = 0; v < kVectors; ++v) b[v] = chunk.lanes<Isa, W>(index, first_row + v * Isa::kLanes);
             for_each_step<W>([&](int step) MOEQ_INLINE_LAMBDA {

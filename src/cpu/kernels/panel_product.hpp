@@ -55,7 +55,8 @@ MOEQ_INLINE void add_tiles(const Chunk& chunk, const void* const* tokens, int co
 template <class Isa, class Product, class F>
 struct PanelKernel {
     using Packed = typename Product::template Packed<F>;
-    using Expanded = typename Packed::Expanded;
+    using Expanding = typename Product::template Expanding<F>;
+    using Expanded = typename Expanding::Expanded;
 
     static constexpr int kStreamTokens = Product::template kStreamTokens<F>;
     static constexpr int kTileTokens = Product::template kTileTokens<Expanded>;
@@ -87,7 +88,7 @@ struct PanelKernel {
     /// The pointers are restricted, or every store would make the compiler decode the block's scales again.
     [[gnu::noinline]] static int expand(int blocks, const uint8_t* __restrict data, const SideGroup* __restrict side,
                                         uint8_t* __restrict out) {
-        return Product::template expand<Packed>({data, 0, blocks, side, nullptr}, out);
+        return Product::template expand<Expanding>({data, 0, blocks, side, nullptr}, out);
     }
 
     MOEQ_INLINE static void add_chunk(const PanelProduct& job, Chunk chunk, Prefetcher& ahead) {

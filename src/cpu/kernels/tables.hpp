@@ -49,7 +49,7 @@ struct Tables<Isa, format::List<F...>> {
                 Ceilings<Isa>::template spin<A, Product::kStacked>};
     }
 
-    template <Arithmetic A, class Product = VectorProduct<Isa, A>>
+    template <Arithmetic A, class Product>
     static constexpr MatrixKernels matrix() {
         return {arithmetic<A, Product>(), Product::kLeastTokens, Product::kStacked};
     }

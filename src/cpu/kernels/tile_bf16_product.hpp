@@ -52,7 +52,7 @@ struct TileBf16Product : FloatProduct<Isa, kBf16> {
     template <class F>
     static constexpr bool kTakes = !F::kInteger;
     template <class F>
-    using Packed = PackedTerms<Isa, F>;
+    using Expanding = PackedTerms<Isa, F>;
     template <class W>
     static constexpr int kTileTokens = cpu::kTileTokens;
     template <class F>

@@ -17,6 +17,8 @@ MOEQ_INLINE Vector opaque(Vector value) {
     return value;
 }
 
+MOEQ_INLINE void vpxor(__m256i& cleared) { cleared = simde_mm256_setzero_si256(); }
+
 MOEQ_INLINE void vpdpbusd(__m512i& sum, const __m512i& codes, const __m512i& x) {
     sum = simde_mm512_dpbusd_epi32(sum, codes, x);
 }
