@@ -17,7 +17,8 @@ TARGET_SHARE = 0.7
 ITERATIONS = 100
 # llvm-mca has no model of AMX, so its instructions are taken out, and bound the loop by their own cycles instead: one
 # for each of a tile's rows, and half that for a load.
-TILE_CYCLES = {"tdp": 16, "tileloadd": 8, "tilestored": 16}
+TILE_ROWS = 16
+TILE_CYCLES = {"tdp": TILE_ROWS, "tileloadd": TILE_ROWS // 2, "tilestored": TILE_ROWS}
 SPILL = re.compile(r"[xyz]mm.*\(%rsp|\(%rsp.*[xyz]mm|^(ld|st)\w+ [{qds].*\[sp")
 
 Code = list[tuple[int, str]]
@@ -30,7 +31,7 @@ class Target:
     triple: str
     models: list[str]
     multiplies: dict[str, str]  # from a pattern of mnemonics
-    per_step: float  # integer multiplies for 32 columns of one vector of sums
+    per_step: int | None  # integer multiplies for 32 columns of one vector of sums; None if one takes a tile's group
     scaling: list[str]  # for each group of such a vector; the last is for a bias
     free_registers: int
 
@@ -45,7 +46,7 @@ NEON = {"sm(ull|lal)2?": "smull v@.8h, v0.8b, v0.8b"}
 NEON_SCALING = [*["saddlp v@.4s, v0.8h"] * 2, "addp v@.4s, v0.4s, v0.4s", *ARM_SCALING]
 N1, V1, V2 = "neoverse-n1", "neoverse-v1", "neoverse-v2"
 TARGETS = {
-    "amx": Target("x86_64", ["sapphirerapids"], {"tdp\\w+": "tdp"}, 1 / 16, x86_scaling("zmm"), 31),
+    "amx": Target("x86_64", ["sapphirerapids"], {"tdp\\w+": "tdp"}, None, x86_scaling("zmm"), 31),
     "avx_vnni": Target(
         "x86_64", ["alderlake"], {"{vex} vpdpbusd": "{vex} vpdpbusd %ymm0, %ymm0, %ymm@"}, 8, x86_scaling("ymm"), 15
     ),
@@ -72,7 +73,9 @@ def tile_kernels(path: Path) -> dict[str, Code]:
     """For each kind of expanded weights, the kernel with the most tokens."""
     widest: dict[str, tuple[int, Code]] = {}
     for name, code in functions(path):
-        found = re.search(r"(?:add_tile|pass|Bf16Product<.*add_chunk)<.*?(Expanded\w+<[^>]*>)(?:, (\d+))? ?>\(", name)
+        found = re.search(
+            r"(?:add_tile|pass|Bf16Product<.*add_chunk)<.*?(Expanded\w+<[^>]*>)(?:, (\d+))?(?:, true)? ?>\(", name
+        )
         if found and (tokens := int(found[2] or 16)) > widest.get(found[1], (0, []))[0] and len(code) > 20:
             widest[found[1]] = tokens, code
     return {weights: code for weights, (_, code) in widest.items()}
@@ -104,7 +107,9 @@ def cycles(target: Target, model: str, loop: list[str]) -> float:
 
 def essentials(target: Target, multiply: str, count: int, group_cols: int | None, biased: bool) -> list[str]:
     """The multiplies, with their scaling spread evenly among them."""
-    groups = round(count / target.per_step * 32 / group_cols) if group_cols else 0
+    groups = 0
+    if group_cols:
+        groups = count * 32 // (target.per_step * group_cols) if target.per_step else count * TILE_ROWS
     scaling = target.scaling[: None if biased else -1] * groups
     places = [(i / len(some), text) for some in ([multiply] * count, scaling) for i, text in enumerate(some)]
     return [text.replace("@", str(1 + i % target.free_registers)) for i, (_, text) in enumerate(sorted(places))]

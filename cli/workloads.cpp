@@ -18,6 +18,7 @@ namespace {
 
 /// Workloads rotate through at least this much, where they have the choice: more than any last-level cache.
 constexpr int64_t kPastTheCache = int64_t{1} << 30;
+constexpr int64_t kManyTokens = 4096;
 
 /// What one slot costs.
 struct SlotCost {
@@ -65,7 +66,7 @@ class SyntheticExperts : public Workload {
         description = fmt::format("{}: hidden {}, intermediate {}, top-{} of {} experts, {} gate and up, {} down",
                                   shape.name, shape.hidden, shape.intermediate, shape.top_k, shape.experts,
                                   format.name(), down_format.name());
-        kernels = experts_->explain(1);
+        kernels = experts_->explain(kManyTokens);
         inputs = outputs = shape.hidden;
         model_layers = shape.layers;
     }
@@ -101,7 +102,7 @@ class SyntheticDense : public Workload {
                 timed_build(*this, weights.packed_bytes(), options, [&] { return Linear(weights, options); }));
         }
         description = fmt::format("dense: {} rows of {} columns, {}", shape.intermediate, shape.hidden, format.name());
-        kernels = matrices_[0].explain(1);
+        kernels = matrices_[0].explain(kManyTokens);
         inputs = shape.hidden;
         outputs = shape.intermediate;
     }
@@ -140,7 +141,7 @@ class ModelLayers : public Workload {
         may_be_cached = held < kPastTheCache / 4;
         description =
             fmt::format("{}: {} of its {} MoE layers in turn", model.architecture(), timed_layers, model_layers);
-        kernels = layers_[0].layer.explain(1);
+        kernels = layers_[0].layer.explain(kManyTokens);
         inputs = outputs = layers_[0].layer.experts().hidden_size();
     }
 

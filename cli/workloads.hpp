@@ -33,7 +33,7 @@ class Workload {
     virtual Call next(ConstMatrix x, Matrix y) = 0;
 
     std::string description;
-    std::string kernels;  ///< As `explain` gives them.
+    std::string kernels;  ///< As `explain` gives them for many tokens, where the arithmetic ceiling matters.
     int64_t inputs = 0;
     int64_t outputs = 0;
     /// How many such layers the model has, and how many take turns here.

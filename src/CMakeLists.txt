@@ -5,23 +5,28 @@ function(moeq_add_path name)
     set_source_files_properties(cpu/paths/${name}.cpp PROPERTIES COMPILE_OPTIONS "${ARGN}")
 endfunction()
 
+# These two passes of GCC move a step's loads and multiplies apart until a tile's sums spill.
+if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+    set(in_source_order -fno-schedule-insns -fno-tree-ter)
+endif()
+
 moeq_add_path(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     set(avx2_flags -mavx2 -mfma -mf16c)
     set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
     moeq_add_path(avx2 ${avx2_flags})
-    moeq_add_path(avx_vnni ${avx2_flags} -mavxvnni)
+    moeq_add_path(avx_vnni ${avx2_flags} -mavxvnni ${in_source_order})
     moeq_add_path(avx512 ${avx512_flags})
     moeq_add_path(avx512_vnni ${avx512_flags} -mavx512vnni)
     moeq_add_path(avx512_bf16 ${avx512_flags} -mavx512vnni -mavx512bf16 -mavx512vbmi)
     moeq_add_path(avx512_gather ${avx512_flags} -mavx512vnni)
-    moeq_add_path(amx ${avx512_flags} -mavx512vnni -mavx512bf16 -mavx512vbmi -mamx-tile -mamx-int8 -mamx-bf16)
+    moeq_add_path(amx ${avx512_flags} -mavx512vnni -mavx512bf16 -mavx512vbmi -mamx-tile -mamx-int8 -mamx-bf16
+                      ${in_source_order})
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     moeq_add_path(neon)
     moeq_add_path(neon_dot -march=armv8.2-a+dotprod)
     moeq_add_path(neon_i8mm -march=armv8.2-a+dotprod+i8mm)
-    # GCC's first scheduling pass hoists a step's loads until the tile's sums spill.
-    target_compile_options(moeq_paths PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
+    target_compile_options(moeq_paths PRIVATE ${in_source_order})
 endif()
 # Kernels spell out their unrolling and vectors, so -O3 would only cost time. GCC 12 warns of its own intrinsics.
 target_compile_options(moeq_paths PRIVATE -O2 $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)

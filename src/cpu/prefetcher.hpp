@@ -38,6 +38,9 @@ class Prefetcher {
         fetch_share<2>();
     }
 
+    /// Kernels tick a copy, which stays in registers.
+    MOEQ_INLINE void catch_up_with(const Prefetcher& copy) { at_ = copy.at_; }
+
   private:
     template <int Level>
     MOEQ_INLINE void fetch_share() {

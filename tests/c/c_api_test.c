@@ -60,7 +60,7 @@ static void test_library(void) {
     CHECK(ENDS_WITH(moeq_context_options, stream_tokens) && ENDS_WITH(moeq_weights_desc, expert_scales) &&
           ENDS_WITH(moeq_options, repack) && ENDS_WITH(moeq_call_options, mask_count) &&
           ENDS_WITH(moeq_router_config, bias_count) && ENDS_WITH(moeq_experts_config, expert_map_count) &&
- ENDS_WITH(moeq_export_part, weights));
+          ENDS_WITH(moeq_export_part, weights));
 }
 
 static void test_experts(void) {
@@ -135,8 +135,8 @@ static void test_map_mask_submit_and_export(void) {
     const moeq_call_options call = {sizeof call, NULL, mask, 3};
     float y[2];
     moeq_pending* pending = NULL;
-    CHECK_OK(moeq_experts_submit(experts, input(kToken, MOEQ_F32, 2), input(ids, MOEQ_I32, 2), input(weights, MOEQ_F32, 2),
-                                 output(y, MOEQ_F32, 1), &call, &pending));
+    CHECK_OK(moeq_experts_submit(experts, input(kToken, MOEQ_F32, 2), input(ids, MOEQ_I32, 2),
+                                 input(weights, MOEQ_F32, 2), output(y, MOEQ_F32, 1), &call, &pending));
     CHECK(moeq_pending_wait(pending) == MOEQ_OK && moeq_pending_ready(pending) && y[0] == 12 && y[1] == 0);
     moeq_pending_free(pending);
 

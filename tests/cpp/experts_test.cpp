@@ -85,7 +85,8 @@ TEST_P(Layers, ActivationsHoldOverTheWholeRange) {
         const LayerWeights layer{.up = one, .down = one, .experts = {Activation::named(name)}};
         const Ids ids(x.size());
         const Floats weights(x.size(), 1);
-        const Floats got = run(Experts(std::nullopt, one, one, layer.experts, {context(), Precision::f32}), x, ids, weights);
+        const Floats got =
+            run(Experts(std::nullopt, one, one, layer.experts, {context(), Precision::f32}), x, ids, weights);
         const std::vector<double> want = validation::reference_experts(layer, x, ids, doubles(weights));
         for (size_t i = 0; i < x.size(); ++i) {
             ASSERT_NEAR(got[i], want[i], 1e-6 * std::max<double>(std::abs(want[i]), std::min(std::abs(x[i]), 1.0F)))

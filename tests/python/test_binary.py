@@ -5,17 +5,36 @@ import platform
 import re
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 x86_only = pytest.mark.skipif(platform.machine() != "x86_64", reason="checks x86 instructions")
-INSTRUCTIONS = {
-    "avx2": "vpmaddubsw",
-    "avx512": "vpmaddubsw",
-    "avx512_vnni": "vpdpbusd",
-    "avx512_bf16": "vdpbf16ps",
-    "avx512_gather": "vpgatherdd",
+
+# For each path: what it must hold, and what the least processor that it runs on lacks.
+AVX512 = r"%zmm|%k\d|mm(1[6-9]|[23]\d)"
+X86_PATHS = {
+    "avx2": (["vpmaddubsw"], AVX512 + "|vpdp|%tmm"),
+    "avx_vnni": ([r"\{vex\} vpdpbusd"], AVX512 + r"|\tvpdp|%tmm"),
+    "avx512": (["vpmaddubsw.*%zmm"], "vpdp|bf16|vperm(i2|t2)?b|%tmm"),
+    "avx512_vnni": (["vpdpbusd.*%zmm"], r"\{vex\}|bf16|vperm(i2|t2)?b|%tmm"),
+    "avx512_gather": (["vpgatherdd.*%zmm"], r"\{vex\}|bf16|vperm(i2|t2)?b|%tmm"),
+    "avx512_bf16": (["vdpbf16ps.*%zmm"], r"\{vex\}|%tmm"),
+    "amx": (["ldtilecfg", "tdpbssd", "tdpbf16ps", "tilerelease"], r"\{vex\}"),
 }
+I8MM = r"\t(s|u|us)mmla|\t(us|su)dot"
+ARM_PATHS = {
+    "neon": (["smull", "fmla"], I8MM + r"|\t[su]dot"),
+    "neon_dot": (["sdot"], I8MM),
+    "neon_i8mm": (["smmla"], r"\t(bf(dot|mmla)|ptrue)"),
+}
+
+
+@pytest.fixture
+def arm_build(source_dir):
+    if not (source_dir / "build/aarch64/tests/moeq_tests").exists():
+        pytest.skip("needs the cross build of `make test-arm`")
+    return source_dir / "build/aarch64"
 
 
 def exported(path, *flags):
@@ -24,22 +43,50 @@ def exported(path, *flags):
     return [line.split(maxsplit=2)[2] for line in lines.splitlines() if line.split()[1] in "TW"]
 
 
-@x86_only
-def test_a_path_shares_no_code_and_baseline_code_has_no_avx(build_dir):
-    """The linker keeps one copy of a shared inline function, and it might be the AVX-512 one."""
+def check_objects(build, objdump, paths, beyond_baseline):
+    """The linker keeps one copy of a shared inline function, and it might be one that not every processor can run."""
     seen = set()
-    for path in (build_dir / "src").rglob("*.o"):
-        code = subprocess.check_output(["objdump", "--disassemble", "--no-show-raw-insn", path], text=True)
+    for path in (build / "src").rglob("*.o"):
+        listing = subprocess.check_output([objdump, "--disassemble", "--no-show-raw-insn", path], text=True)
+        code = "\n".join(re.findall(r":(\t[^<#\n]*)", listing))
         name = path.name.removesuffix(".cpp.o")
-        if name in INSTRUCTIONS:
+        wanted, forbidden = paths.get(name, ([], beyond_baseline))
+        assert [pattern for pattern in wanted if not re.search(pattern, code)] == [], path
+        assert re.search(forbidden, code) is None, path
+        if name in paths:
             seen.add(name)
             assert exported(path) == []
-            assert INSTRUCTIONS[name] in code
-            assert ("%zmm" in code) == name.startswith("avx512")
-            assert name.startswith("avx512_") or not re.search("vpdpbusd|vdpbf16ps|vperm(i2|t2)?b", code)
-        else:
-            assert not re.search(r"\tv\w+ +\S*%[xyz]mm", code), path
-    assert seen == set(INSTRUCTIONS)
+    assert seen == set(paths)
+
+
+@x86_only
+def test_x86_paths_hold_their_instructions_and_leak_none(build_dir):
+    check_objects(build_dir, "objdump", X86_PATHS, r"\t(\{vex\} )?v\w+ +\S*%[xyz]mm|%tmm|tile")
+
+
+def test_arm_paths_hold_their_instructions_and_leak_none(arm_build):
+    check_objects(arm_build, "aarch64-linux-gnu-objdump", ARM_PATHS, ARM_PATHS["neon"][1])
+
+
+@x86_only
+def test_the_loops_of_unmeasured_paths_reach_their_ceilings_in_llvm_mca(source_dir, build_dir, arm_build):
+    command = [sys.executable, source_dir / "bench/static_speed.py", build_dir, arm_build]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert all(f"| {name} |" in done.stdout for name in ("amx", "avx_vnni", *ARM_PATHS))
+
+
+@pytest.mark.parametrize(
+    ("cpu", "isas"),
+    [("cortex-a53", ["neon"]), ("neoverse-n1", ["neon_dot", "neon"]), ("max", ["neon_i8mm", "neon_dot", "neon"])],
+)
+def test_an_arm_cpu_gets_the_paths_that_it_can_run(arm_build, cpu, isas):
+    def tests(*arguments):
+        command = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", cpu, arm_build / "tests/moeq_tests"]
+        return subprocess.check_output([*command, *arguments], text=True)
+
+    assert list(dict.fromkeys(re.findall(r"/(neon\w*)", tests("--gtest_list_tests")))) == isas
+    assert "[  PASSED  ] 1 test" in tests("--gtest_filter=Partitions.HoldOneCopy*")
 
 
 @x86_only

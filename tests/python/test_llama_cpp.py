@@ -100,6 +100,12 @@ def test_biases_and_expert_scales_are_fused(run, tmp_path, kind):
     assert ours.agrees_with(run(model, start=()))
 
 
+def test_partitions_change_no_logit(run, qwen):
+    cut = run(qwen, MOEQ_PARTITIONS="3")
+    assert cut.counts()[:2] == (LAYERS * BATCHES, 0)
+    assert np.array_equal(cut.logits, run(qwen).logits)
+
+
 def test_a_graph_that_is_watched_runs_unfused(run, qwen):
     ours = run(qwen, "--watch")
     assert ours.counts()[:2] == (0, 3 * LAYERS * BATCHES)

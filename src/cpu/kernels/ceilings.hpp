@@ -61,8 +61,9 @@ struct Ceilings {
             return Isa::template spin_tiles<A>(rounds);
         } else if constexpr (A == kInt8) {
             using Partial = typename Isa::Partial;
-            return repeat<Partial, U32>(rounds, requires { Isa::octets_of; } ? 16 : 8,
-                                        [](Partial sum, U32 v) { return Isa::dot_add(sum, v, v); });
+            return repeat<Partial, U32>(
+                rounds, requires { Isa::octets_of; } ? 16 : 8,
+                [](Partial sum, U32 v) { return Isa::dot_add(sum, v, v); });
         } else if constexpr (A == kBf16) {
             return repeat<F32, U32>(rounds, 4, [](F32 sum, U32 v) { return Isa::dot_pairs(v, v, sum); });
         } else {

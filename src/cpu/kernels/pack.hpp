@@ -101,7 +101,7 @@ template <class Isa, class F>
             pack_fields<Isa, F>(rows + row * kStride + index * F::kBlockBytes, kStride, row, out);
         }
     }
-    prefetcher = ahead;
+    prefetcher.catch_up_with(ahead);
 }
 
 template <class Isa, class F>

@@ -49,7 +49,8 @@ struct PairProduct : Int8Product<Isa> {
     template <class W>
     MOEQ_INLINE static void add_group(const uint8_t* step, int first_row, int group, const QuantizedBlock& a,
                                       const QuantizedBlock& b, F32 x_scales, F32 (&sums)[kPairs]) {
-        const auto rows = [&](int pair) MOEQ_INLINE_LAMBDA { return Lanes<Isa>{step, first_row + pair / 2 * Isa::kLanes}; };
+        const auto rows = [&](int pair)
+                              MOEQ_INLINE_LAMBDA { return Lanes<Isa>{step, first_row + pair / 2 * Isa::kLanes}; };
         typename Isa::Partial dots[kPairs];
         MOEQ_UNROLL
         for (int o = 0; o < W::kGroupCols / 8; ++o) {
@@ -57,14 +58,18 @@ struct PairProduct : Int8Product<Isa> {
             const auto tokens = Isa::octets_of(a.codes, b.codes, octet);
             MOEQ_UNROLL
             for (int p = 0; p < kPairs; ++p) {
-                dots[p] = Isa::dot_add(o == 0 ? Isa::cleared() : dots[p], W::digits(rows(p), 0, 2 * octet + p % 2, 0), tokens);
+                dots[p] = Isa::dot_add(o == 0 ? Isa::cleared() : dots[p], W::digits(rows(p), 0, 2 * octet + p % 2, 0),
+                                       tokens);
             }
         }
-        const F32 x_sums = W::kGroupCols == kStepCols ? Isa::both(a.sum, b.sum) : Isa::both(a.half_sums[group], b.half_sums[group]);
+        const F32 x_sums =
+            W::kGroupCols == kStepCols ? Isa::both(a.sum, b.sum) : Isa::both(a.half_sums[group], b.half_sums[group]);
         MOEQ_UNROLL
         for (int p = 0; p < kPairs; ++p) {
-            sums[p] = Isa::fma(Lanes<Isa>::to_float(dots[p]) * x_scales, W::scale(rows(p), 0, 2 * group + p % 2), sums[p]);
-            if constexpr (W::kZero == kHasBias) sums[p] = Isa::fma(W::bias(rows(p), 0, 2 * group + p % 2), x_sums, sums[p]);
+            sums[p] =
+                Isa::fma(Lanes<Isa>::to_float(dots[p]) * x_scales, W::scale(rows(p), 0, 2 * group + p % 2), sums[p]);
+            if constexpr (W::kZero == kHasBias)
+                sums[p] = Isa::fma(W::bias(rows(p), 0, 2 * group + p % 2), x_sums, sums[p]);
         }
     }
 

@@ -40,7 +40,7 @@ template <class Isa, class Product, class W, int Tokens>
         if (chunk.first_col != 0) for_each_sum([](F32& sum, float* at) MOEQ_INLINE_LAMBDA { sum += load<F32>(at); });
         for_each_sum([](F32 sum, float* at) MOEQ_INLINE_LAMBDA { store(at, sum); });
     }
-    prefetcher = ahead;
+    prefetcher.catch_up_with(ahead);
 }
 
 /// Covers `count` tokens with tiles of `Tokens`, and one smaller tile for the rest.

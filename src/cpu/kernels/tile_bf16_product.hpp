@@ -126,7 +126,7 @@ struct TileBf16Product : FloatProduct<Isa, kBf16> {
             const int last = first - kTile;
             if (last >= 0) add_sums(chunk, sums[1 - tile % 2], smaller(count - last, kTile), job.out + last);
         }
-        prefetcher = ahead;
+        prefetcher.catch_up_with(ahead);
     }
 };
 

@@ -57,37 +57,39 @@ struct TileInt8Product : Int8Product<Isa> {
         }
     }
 
-    /// Adds up the `dots` of `now`, and replaces them by those of `next` if it has weights. With no tokens it only does
-    /// the second.
-    template <class W, int Tokens>
+    /// Adds up the `dots` of `now`, and replaces them by those of `next`. With no tokens it only does the second.
+    template <class W, int Tokens, bool HasNext = true>
     [[gnu::noinline]] static void pass(Operands now, Operands next, int steps, int stacked, Dots* dots, float* out,
                                        int count, bool starts, Prefetcher& prefetcher) {
         static_assert(W::kZero == 0 || W::kZero == kHasBias);
         constexpr int kStepBytes = W::kBlockBytes * kPanelRows;
         Prefetcher ahead = prefetcher;
         F32 sums[larger(Tokens, 1)] = {};
-        const bool has_next = next.weights != nullptr;
-        if (!has_next) next = now;
         const auto group = [&]<bool Second>() MOEQ_INLINE_LAMBDA {
             if constexpr (Tokens != 0) add_group<W, Second>(now, *dots, sums);
-            if (has_next) dot_group<W, Second>(next, *dots);
+            if constexpr (HasNext) dot_group<W, Second>(next, *dots);
             ++dots;
             if (W::kGroups == 2 && !Second) return;
-            if constexpr (Tokens != 0) ahead.tick<W::kPrefetchLevel>();
             now = {now.weights + kStepBytes, now.x + stacked};
             next = {next.weights + kStepBytes, next.x + stacked};
         };
-        int left = steps * W::kGroups;
-        for (; left >= 2; left -= 2) {
+        if (W::kGroups == 1 && steps % 2 != 0) group.template operator()<true>();
+        for (int left = steps * W::kGroups / 2; left > 0; --left) {
+            if constexpr (Tokens != 0) ahead.tick<W::kPrefetchLevel>();
+            if constexpr (Tokens != 0 && W::kGroups == 1) ahead.tick<W::kPrefetchLevel>();
             group.template operator()<false>();
             group.template operator()<true>();
         }
-        if (W::kGroups == 1 && left != 0) group.template operator()<false>();
         MOEQ_UNROLL
         for (int t = 0; t < Tokens; ++t, out += kPanelRows) {
             if (t < count) store(out, starts ? sums[t] : sums[t] + load<F32>(out));
         }
-        prefetcher = ahead;
+        prefetcher.catch_up_with(ahead);
+    }
+
+    template <class W, bool HasNext>
+    MOEQ_INLINE static auto pass_for(int tokens) {
+        return tokens > 12 ? pass<W, 16, HasNext> : (tokens > 8 ? pass<W, 12, HasNext> : pass<W, 8, HasNext>);
     }
 
     /// Adds an expanded chunk's products for all the job's tokens.
@@ -98,15 +100,15 @@ struct TileInt8Product : Int8Product<Isa> {
         const int passes = ceil_div(job.count, cpu::kTileTokens) * kHalves;
         const auto* x = static_cast<const QuantizedBlock*>(job.tokens[0]) + chunk.first_col / kStepCols * job.count;
         const auto operands = [&](int index) MOEQ_INLINE_LAMBDA {
-            if (index == passes) return Operands{};
             return Operands{chunk.data + index % kHalves * sizeof(I32), x + index / kHalves * cpu::kTileTokens};
         };
         pass<W, 0>(operands(0), operands(0), chunk.blocks, job.count, dots, nullptr, 0, false, ahead);
         for (int index = 0; index < passes; ++index) {
             const int first = index / kHalves * cpu::kTileTokens;
             const int count = job.count - first;
-            const auto run = count > 12 ? pass<W, 16> : (count > 8 ? pass<W, 12> : pass<W, 8>);
-            run(operands(index), operands(index + 1), chunk.blocks, job.count, dots,
+            const bool last = index == passes - 1;
+            const auto run = last ? pass_for<W, false>(count) : pass_for<W, true>(count);
+            run(operands(index), operands(last ? index : index + 1), chunk.blocks, job.count, dots,
                 job.out[first].values + index % kHalves * Isa::kLanes, count, chunk.first_col == 0, ahead);
         }
     }
