@@ -1,7 +1,9 @@
 # Shortcuts around the CMake presets. On Debian and Ubuntu each target installs what it is missing.
 
 BUILD_PACKAGES := ca-certificates cmake g++ libcli11-dev libfmt-dev libhwloc-dev ninja-build nlohmann-json3-dev pkg-config
-TEST_PACKAGES := ccache git libboost-context-dev libgmock-dev libgtest-dev python3-dev python3-venv qemu-user
+TEST_PACKAGES := ccache git libboost-context-dev libgmock-dev libgtest-dev libsimde-dev llvm-19 python3-dev \
+	python3-venv qemu-user
+ARM_PACKAGES := g++-aarch64-linux-gnu googletest
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := .venv/bin
 TOOLKIT := $(CURDIR)/.venv/cuda/nvidia/cu13
@@ -13,8 +15,9 @@ GCC_OPENMP_HEADER = --extra-arg=-idirafter$(shell g++ -print-file-name=include) 
 CUDA_HEADERS = $(addprefix --extra-arg=-isystem,$(TOOLKIT)/include $(TOOLKIT)/include/cccl \
 	$(wildcard $(CURDIR)/.venv/lib/*/site-packages/cutlass_library/source/include))
 C_FILES = $(shell find bench cli examples include integrations python src tests -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu')
+ARM_FILES = $(wildcard src/cpu/paths/neon*.cpp)
 
-.PHONY: build ggml-plugin demo deps venv nvcc dev test sanitize lint format bench gpu-check gpu-kit clean
+.PHONY: build ggml-plugin demo deps venv nvcc dev test test-arm sanitize lint format bench gpu-check gpu-kit clean
 
 build: deps
 	cmake --preset release $(CONFIGURE_FLAGS)
@@ -50,7 +53,7 @@ nvcc: .venv/cuda
 	ln -s lib $(TOOLKIT)/lib64
 
 # The kernels take minutes to compile. With these, the test that builds a wheel reuses them.
-dev test lint: export CMAKE_CXX_COMPILER_LAUNCHER := ccache
+dev test test-arm lint: export CMAKE_CXX_COMPILER_LAUNCHER := ccache
 dev test: export CCACHE_BASEDIR := $(CURDIR)
 test: export CMAKE_ARGS := $(CMAKE_FLAGS)
 
@@ -64,6 +67,12 @@ test: dev
 	ctest --preset dev -j $(JOBS) --no-tests=error
 	PYTHONPATH=$(CURDIR)/build/dev/python $(BIN)/pytest $(PYTEST_FLAGS)
 
+test-arm: venv
+	@scripts/install-packages.sh $(ARM_PACKAGES)
+	cmake --preset aarch64 $(CMAKE_FLAGS)
+	cmake --build --preset aarch64 -j $(JOBS)
+	ctest --preset aarch64 -j $(JOBS) --no-tests=error
+
 sanitize: venv
 	cmake --preset sanitize $(CMAKE_FLAGS)
 	cmake --build --preset sanitize -j $(JOBS)
@@ -72,13 +81,16 @@ sanitize: venv
 # bench/peer_layer.cpp needs a peer's headers: `make lint GGML=llama.cpp/ggml/include` takes it in.
 # Kernels are linted as the emulation compiles them, as C++.
 lint: venv nvcc
+	@scripts/install-packages.sh $(ARM_PACKAGES)
 	$(BIN)/clang-format --dry-run -Werror $(C_FILES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	cmake --preset dev -B build/lint $(CMAKE_FLAGS)
-	printf '%s\n' $(filter-out bench/%,$(filter %.c %.cpp %.cu,$(C_FILES))) | \
+	printf '%s\n' $(filter-out bench/% $(ARM_FILES),$(filter %.c %.cpp %.cu,$(C_FILES))) | \
 		xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p build/lint $(GCC_OPENMP_HEADER) $(CUDA_HEADERS)
+	printf '%s\n' $(ARM_FILES) src/cpu/features.cpp | xargs -P $(JOBS) -I {} $(BIN)/clang-tidy --quiet {} -- -std=c++20 \
+		-Iinclude -Isrc --target=aarch64-linux-gnu -march=armv8.2-a+dotprod+i8mm
 	$(if $(GGML),$(BIN)/clang-tidy --quiet bench/peer_layer.cpp -- -std=c++20 -isystem $(GGML))
 
 format: venv

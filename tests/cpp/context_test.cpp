@@ -58,6 +58,7 @@ TEST_F(Contexts, AWarmCallAllocatesNothing) {
 }
 
 TEST_F(Contexts, ScratchIsSharedByLayersAndBoundedForLongInputs) {
+    if (kCrossBuilt) GTEST_SKIP() << "takes minutes under qemu-user";
     const Context context({.threads = 2});
     const Problem wide("f16", {2, 8192, 8}, 8000, 2, rng_);  // 500 MiB of intermediates
     wide.solve({context});

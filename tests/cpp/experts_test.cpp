@@ -20,9 +20,10 @@ MOEQ_ON_EVERY_PATH(Layers);
 
 TEST_P(Layers, AreAccurateInEveryFormat) {
     for (const Format format : formats()) {
-        for (const int64_t tokens : {1, 40}) {
+        for (const int64_t tokens : {int64_t{1}, unless_cross_built(40, 5)}) {
             SCOPED_TRACE(testing::Message() << format.name() << ", " << tokens << " tokens");
-            expect_accurate(Problem(format, {6, 256, 512}, tokens, 3, rng_));
+            expect_accurate(Problem(format, kCrossBuilt ? Shape{2, 256, 256} : Shape{6, 256, 512}, tokens,
+                                    unless_cross_built(3, 1), rng_));
         }
     }
 }
@@ -30,7 +31,7 @@ TEST_P(Layers, AreAccurateInEveryFormat) {
 TEST_P(Layers, AreAccurateInEveryPrecision) {
     using enum Precision;
     for (const Format format : {"q4_k", "fp8_block", "nvfp4_hf"}) {
-        const Problem problem(format, {6, 256, 512}, 40, 3, rng_);
+        const Problem problem(format, {6, 256, 512}, unless_cross_built(40, 3), 3, rng_);
         const std::vector<double> want = problem.reference();
         for (const Precision precision : {bf16, f16, fp8, mxfp4, nvfp4}) {
             const Floats y = problem.solve({context(1), precision});
@@ -51,8 +52,8 @@ TEST_P(Layers, TakeADifferentFormatForEachProjection) {
     const std::vector<Format> all = formats();
     for (size_t i = 0; i < all.size(); ++i) {
         SCOPED_TRACE(all[i].name());
-        expect_accurate(
-            Problem(all[i], all[(i + 3) % all.size()], all[(i + 7) % all.size()], {3, 256, 256}, 9, 2, rng_));
+        expect_accurate(Problem(all[i], all[(i + 3) % all.size()], all[(i + 7) % all.size()],
+                                {unless_cross_built(3, 2), 256, 256}, unless_cross_built(9, 2), 2, rng_));
     }
 }
 
@@ -96,7 +97,7 @@ TEST_P(Layers, ActivationsHoldOverTheWholeRange) {
 }
 
 TEST_P(Layers, GiveTheSameBitsForAnyThreadCount) {
-    for (const int64_t tokens : {1, 30, 300}) {
+    for (const int64_t tokens : {int64_t{1}, int64_t{30}, unless_cross_built(300, 70)}) {
         const Problem problem("q4_k", "q4_k", "q5_0", {8, 96, 512}, tokens, 4, rng_);
         const auto want = bits_of(problem.solve({context(1)}));
         for (const int threads : {2, 3, 8, 33})
@@ -105,14 +106,15 @@ TEST_P(Layers, GiveTheSameBitsForAnyThreadCount) {
 }
 
 TEST_P(Layers, GiveATokenTheSameBitsInAnyBatchIfAsked) {
+    constexpr int64_t kTokens = unless_cross_built(21, 5);
     for (const Format format : formats()) {
-        const Problem problem(format, {4, 256, 256}, 21, 2, rng_);
+        const Problem problem(format, {unless_cross_built(4, 2), 256, 256}, kTokens, 2, rng_);
         for (Options options : every_setting()) {
             if (options.kernel != Kernel::automatic) continue;
             options.batch_invariant = true;
             const Experts experts = problem.build(options);
             Floats alone = nans(std::ssize(problem.x));
-            for (int64_t t = 0; t < 21; ++t) {
+            for (int64_t t = 0; t < kTokens; ++t) {
                 experts(rows_of(problem.x, 256).slice(t, 1), rows_of(problem.ids, 2).slice(t, 1),
                         rows_of(problem.weights, 2).slice(t, 1), rows_of(alone, 256).slice(t, 1));
             }

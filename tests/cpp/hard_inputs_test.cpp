@@ -157,15 +157,14 @@ TEST_P(HardInputs, NoCodebookEntrySaturates) {
 
 TEST_P(HardInputs, ANeighbourDoesNotLeak) {
     for (const Format format : {"q4_k", "q8_0", "bf16"}) {
-        const Problem calm(format, {4, 256, 256}, 64, 2, rng_);
-        const std::vector<Options> settings = {{context(), Precision::int8}, {context(), Precision::f32}};
-        for (const float factor : {1000.0F, std::nanf(""), std::numeric_limits<float>::infinity()}) {
-            Problem loud = calm;
-            for (size_t i = 0; i < loud.x.size(); ++i) loud.x[i] *= i / 256 == 17 ? 1 : factor;
-            for (const Options& options : settings) {
-                const Floats got = loud.solve(options);
-                const Floats want = calm.solve(options);
-                EXPECT_TRUE(std::equal(&got[17 * 256], &got[18 * 256], &want[17 * 256])) << format.name();
+        const Problem calm(format, {4, 256, 256}, unless_cross_built(64, 18), 2, rng_);
+        for (const Precision precision : {Precision::int8, Precision::f32}) {
+            const Floats want = calm.solve({context(), precision});
+            for (const float factor : {1000.0F, std::nanf(""), std::numeric_limits<float>::infinity()}) {
+                Problem loud = calm;
+                for (size_t i = 0; i < loud.x.size(); ++i) loud.x[i] *= i / 256 == 17 ? 1 : factor;
+                const Floats got = loud.solve({context(), precision});
+                EXPECT_TRUE(std::equal(&got[17 * 256], &got[17 * 256] + 256, &want[17 * 256])) << format.name();
                 EXPECT_EQ(std::isfinite(got[0]), std::isfinite(factor));
             }
         }
@@ -221,7 +220,7 @@ TEST_P(HardInputs, OffsetsPast32Bits) {
     const Linear linear(
         Weights{.format = "fp8_block", .shape = {kExperts, kSide, kSide}, .data = bytes, .scales = scales},
         {.context = context(), .repack = !on_cpu()});
-    for (const int64_t tokens : {1, 64}) {
+    for (const int64_t tokens : {int64_t{1}, unless_cross_built(64, 3)}) {
         const Floats x(tokens * kSide, 1);
         const Ids ids = times(Ids{0, 128, 256}, tokens);
         Floats y = nans(tokens * 3 * kSide);

@@ -28,6 +28,9 @@ inline constexpr bool kCrossBuilt = true;
 inline constexpr bool kCrossBuilt = false;
 #endif
 
+/// qemu-user takes about 20 ns for a multiply-add of floats, so there the largest problems have fewer tokens.
+constexpr int64_t unless_cross_built(int64_t size, int64_t smaller) { return kCrossBuilt ? smaller : size; }
+
 /// The CPU paths that this machine has or, in the CUDA tests, the kinds of GPU. Each program has its own paths.cpp.
 std::vector<std::string> paths();
 

@@ -26,6 +26,7 @@ TEST_P(Products, MatchAReferenceThatRoundsAlikeAtEveryTokenCount) {
     for (const Format format : formats()) {
         const Weights weights = random_weights(format, {1, 38, 512}, rng_);
         for (const int64_t tokens : {1, 2, 3, 4, 5, 6, 7, 8, 11, 15, 33, 80}) {
+            if (tokens > unless_cross_built(80, 11)) break;
             const Floats x = gaussian(tokens * 512, rng_);
             for (const Options& options : settings) {
                 ASSERT_LT(error_rounded_alike(weights, options, x), 1e-5)
@@ -51,7 +52,7 @@ TEST_P(Products, KeepTheirAccuracyWithOutlierChannels) {
     Floats x = gaussian(16 * kCols, rng_);
     for (size_t i = 0; i < x.size(); ++i) x[i] *= i % kCols % 200 == 17 ? 50 : 1;
     for (const Format format : formats()) {
-        const Weights weights = random_weights(format, {1, 128, kCols}, rng_);
+        const Weights weights = random_weights(format, {1, unless_cross_built(128, 32), kCols}, rng_);
         const Floats y = run(Linear(weights, {context(), Precision::int8}), x);
         EXPECT_LT(relative_l2(y, reference_product(weights, 0, doubles(x))), 1.4e-2) << format.name();
     }
@@ -87,10 +88,11 @@ void expect_exact(const Weights& weights, const std::vector<Options>& settings, 
 
 TEST_P(Products, ApplySideScalesOfAnyTypeAndBlockWithRaggedEdges) {
     using enum ScaleType;
+    constexpr int64_t kCols = unless_cross_built(2216, 552);
     const std::vector<Options> settings = every_setting();
     for (const Format format : {"fp8_block", "int4"}) {
-        Weights weights = random_weights(format, {1, 75, 2216}, rng_);
-        for (const BlockShape block : {BlockShape{32, 32}, {128, 64}, {64, 256}, {1, 96}, {5, 2216}, {1, 4096}}) {
+        Weights weights = random_weights(format, {1, unless_cross_built(75, 37), kCols}, rng_);
+        for (const BlockShape block : {BlockShape{32, 32}, {128, 64}, {64, 256}, {1, 96}, {5, kCols}, {1, 4096}}) {
             for (const ScaleType type : {f32, f16, bf16, e8m0, e4m3}) {
                 SCOPED_TRACE(testing::Message() << format.name() << " " << block.rows << " x " << block.cols);
                 weights.block = block;

@@ -21,9 +21,13 @@ Context OnEveryPath::context(int threads) {
 std::vector<Options> OnEveryPath::every_setting(int threads) {
     std::vector<Options> settings;
     for (const Precision precision : {Precision::int8, Precision::f32}) {
+        // Under qemu-user each kernel runs once. The extensions of neon borrow its f32 kernels.
+        if (kCrossBuilt && precision == Precision::f32 && GetParam() != "neon") continue;
         for (const Kernel kernel : {Kernel::automatic, Kernel::matvec, Kernel::gemm}) {
-            for (const bool repack : {true, false})
+            for (const bool repack : {true, false}) {
+                if (kCrossBuilt && repack == (kernel == Kernel::automatic)) continue;
                 settings.push_back({context(threads), precision, kernel, false, repack});
+            }
         }
     }
     return settings;
