@@ -14,13 +14,13 @@ EXPERTS, INNER, HIDDEN, TOP_K = 128, 768, 2048, 8
 RNG = np.random.default_rng(0)
 
 
-def banks(format: str) -> list[moeq.Weights]:
+def banks(format: str) -> tuple[moeq.Weights, moeq.Weights, moeq.Weights]:
     def bank(rows: int, cols: int) -> moeq.Weights:
         one = moeq.quantize(RNG.standard_normal((rows, cols), np.float32) / cols**0.5, format)
         scales = None if one.scales is None else np.tile(one.scales, (EXPERTS, 1, 1))
         return moeq.Weights(np.tile(one.data, (EXPERTS, 1, 1)), format, (EXPERTS, rows, cols), scales=scales)
 
-    return [bank(INNER, HIDDEN), bank(INNER, HIDDEN), bank(HIDDEN, INNER)]
+    return bank(INNER, HIDDEN), bank(INNER, HIDDEN), bank(HIDDEN, INNER)
 
 
 def time_ratio(first: Callable[[], object], second: Callable[[], object], calls: int) -> float:

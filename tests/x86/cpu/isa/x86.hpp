@@ -10,6 +10,10 @@
 #include "support/compiler.hpp"
 #include "tiles.hpp"
 
+#ifndef __AVX512VL__
+#include "avx512_gaps.hpp"
+#endif
+
 namespace moeq::cpu::x86 {
 
 template <class Vector>
