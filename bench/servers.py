@@ -47,9 +47,12 @@ def export_share(format: str, parts: int) -> float:
     """Both read another expert from DRAM each time, on the same number of threads, and write the same buffers."""
     weights = banks(format)
     experts = moeq.Experts(*weights)
-    source = np.concatenate([bank.data.reshape(EXPERTS, -1) for bank in weights], axis=1)
+    codes = [bank.data for bank in weights]
+    scales = [bank.scales.view(np.uint8) for bank in weights if bank.scales is not None]
+    source = np.concatenate([array.reshape(EXPERTS, -1) for array in codes + scales], axis=1)
     target = np.zeros(source.shape[1], np.uint8)
-    buffers = [moeq.ExportBuffers(*np.split(part, [len(part) // 3 * 2])) for part in np.split(target, parts)]
+    for_parts = np.split(target[: sum(array[0].size for array in codes)], parts)
+    buffers = [moeq.ExportBuffers(*np.split(part, [len(part) // 3 * 2])) for part in for_parts]
     threads = moeq.Context().threads
 
     def export_all() -> None:

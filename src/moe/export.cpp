@@ -22,6 +22,7 @@ Interval blocks_of(Interval items, int64_t block) { return {items.first / block,
 /// Copies [group][row] to [row][group].
 template <class Unit>
 void transpose(const uint8_t* from, int64_t group_stride, int64_t groups, uint8_t* to) {
+#pragma GCC unroll 8
     for (int64_t group = 0; group < groups; ++group)
         store(to + group * sizeof(Unit), load<Unit>(from + group * group_stride));
 }
@@ -70,16 +71,18 @@ class Cut {
 
     int64_t panels() const { return bank_.panels(); }
 
-    /// The share that lies in some of the bank's panels.
-    void write(Interval panels) const {
-        const Interval rows = overlap(rows_, {panels.first * kPanelRows, panels.end * kPanelRows});
+    /// The share that lies in one of the bank's panels.
+    void write(int64_t panel) const {
+        const Interval rows = overlap(rows_, {panel * kPanelRows, (panel + 1) * kPanelRows});
         if (rows.size() <= 0) return;
         bank_.copy_rows(expert_, rows, bytes_, out_[kData] + (rows.first - rows_.first) * bytes_.size());
+        if (!scaled_) return;
+        const cpu::PanelScales side = bank_.scales.panel(expert_, panel);
         // Each row of scales is read beside the first of the cut's rows that has it.
-        for (int64_t index = scaled_ ? rows.first / bank_.block.rows : 0; index < scale_rows_.end; ++index) {
+        for (int64_t index = rows.first / bank_.block.rows; index < scale_rows_.end; ++index) {
             const int64_t row = std::max(index * bank_.block.rows, rows_.first);
             if (row >= rows.end) break;
-            if (row >= rows.first) write_scales(row, (index - scale_rows_.first) * groups_.size());
+            if (row >= rows.first) write_scales(side, row, (index - scale_rows_.first) * groups_.size());
         }
     }
 
@@ -111,8 +114,7 @@ class Cut {
         return all.empty() ? all : all.subspan(cols_.first, cols_.size());
     }
 
-    void write_scales(int64_t row, int64_t first_scale) const {
-        const cpu::PanelScales side = bank_.scales.panel(expert_, row / kPanelRows);
+    void write_scales(const cpu::PanelScales& side, int64_t row, int64_t first_scale) const {
         const cpu::ScaleLayout& layout = *side.layout;
         const int64_t size = size_of(layout.type);
         const auto copy = size == 1 ? transpose<uint8_t> : (size == 2 ? transpose<uint16_t> : transpose<uint32_t>);
@@ -211,7 +213,13 @@ std::vector<ExpertPart> export_parts(const cpu::Device& device, const Bank* gate
     lay_out(Carver(memory.get()));
 
     device.by_partition([&](int partition, auto share) {
-        for (const Cut& cut : cuts) cut.write(share(device.team.slice(partition, cut.panels())));
+        // All the parts of a panel together, so that each matrix is read in order.
+        for (size_t matrix = 0; matrix < per_part; ++matrix) {
+            const Interval own = share(device.team.slice(partition, cuts[matrix].panels()));
+            for (int64_t panel = own.first; panel < own.end; ++panel) {
+                for (size_t i = matrix; i < cuts.size(); i += per_part) cuts[i].write(panel);
+            }
+        }
     });
 
     std::vector<ExpertPart> parts(ranges.size());
