@@ -3,7 +3,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARI
                 OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS bindings/arrays.cpp bindings/module.cpp bindings/operators.cpp bindings/weights.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS bindings/arrays.cpp bindings/checkpoint.cpp bindings/module.cpp
+                    bindings/operators.cpp bindings/stream_call.cpp bindings/weights.cpp)
 target_link_libraries(_core PRIVATE moeq_internal)
 
 if(SKBUILD)
@@ -11,7 +12,7 @@ if(SKBUILD)
 else()
     # This build folder is then a package that can be imported.
     set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/moeq)
-    file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} moeq/*.py)
+    file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} moeq/*.py)
     foreach(source IN LISTS sources)
         configure_file(${source} ${source} COPYONLY)
     endforeach()

@@ -30,6 +30,12 @@ class MOEQ_API Checkpoint {
     /// Without `options.repack` it runs from the file. Each call builds a new layer.
     Layer layer(int layer, const Options& options = {}) const;
 
+    /// Of every tensor in the files, in order.
+    std::vector<std::string> tensor_names() const;
+    /// A view of any tensor of a GGUF file, or of a matrix in a folder. There a quantized one is named as it was
+    /// before, such as "q_proj.weight", and comes with its scales.
+    Weights tensor(const std::string& name) const;
+
   private:
     struct State;
     std::shared_ptr<const State> state_;

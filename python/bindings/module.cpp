@@ -54,28 +54,12 @@ void bind_context(nb::module_& module) {
         .def_prop_ro("scratch_bytes", &Context::scratch_bytes);
     nb::class_<Options>(module, "Options")
         .def_prop_ro("device", [](const Options& options) { return options.context.device(); })
+        .def_prop_ro("threads", [](const Options& options) { return options.context.threads(); })
+        .def_ro("repack", &Options::repack)
         .def_static("make", [](const Context& context, std::string_view precision, std::string_view kernel,
                                bool batch_invariant, bool repack) {
             return Options{context, parse_precision(precision), parse_kernel(kernel), batch_invariant, repack};
         });
-}
-
-void bind_checkpoint(nb::module_& module) {
-    nb::class_<Checkpoint>(module, "Checkpoint")
-        .def(nb::init<const std::filesystem::path&>(), WithoutGil())
-        .def_prop_ro("architecture", &Checkpoint::architecture)
-        .def_prop_ro("files", &Checkpoint::files)
-        .def_prop_ro("moe_layers", &Checkpoint::moe_layers)
-        .def("weights",
-             [](const Checkpoint& model, int layer) {
-                 const LayerWeights weights = model.weights(layer);
-                 const auto matrices = [](const auto& expert) {
-                     return std::tuple(expert.gate, expert.up, expert.down);
-                 };
-                 return std::tuple(weights.router, matrices(weights),
-                                   weights.shared ? std::optional(matrices(*weights.shared)) : std::nullopt);
-             })
-        .def("layer", &Checkpoint::layer, WithoutGil());
 }
 
 }  // namespace
@@ -101,4 +85,5 @@ NB_MODULE(_core, module) {
     python::bind_weights(module);
     python::bind_operators(module);
     python::bind_checkpoint(module);
+    python::bind_stream_call(module);
 }

@@ -142,6 +142,8 @@ void bind_weights(nb::module_& module) {
         .def(
             "dequantize", [](const Weights& weights, const Flat<float>& out) { weights.dequantize(to_span(out)); },
             WithoutGil())
+        .def("select", [](const Weights& weights,
+                          const Flat<const int32_t>& experts) { return weights.select(to_span(experts)); })
         .def(
             "pack", [](const Weights& weights, const Context& context) { return weights.pack(context); }, WithoutGil());
     bind_quantizers(module);

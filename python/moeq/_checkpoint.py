@@ -7,13 +7,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from moeq import _core
-from moeq._arrays import Array, Matrix, Result, View, float_argument, integer_argument, mask_argument, matrix_argument
-from moeq._context import Options, core_options, integer, stream_handle
+from moeq._arrays import (
+    FLOATS,
+    Array,
+    Matrix,
+    Result,
+    View,
+    float_argument,
+    integer_argument,
+    mask_argument,
+    matrix_argument,
+)
+from moeq._context import Options, core_options, integer, stream_handle, text
 from moeq._gpu_arrays import GpuArray
-from moeq._operators import Experts, route
+from moeq._operators import Activation, Experts, route
 from moeq._pending import Pending
-from moeq._weights import Weights
+from moeq._quantize import Formats, quantize
+from moeq._weights import PackedWeights, Weights, small_integers
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -168,8 +181,20 @@ class Checkpoint:
         """The numbers of the blocks that have experts."""
         return self._core.moe_layers
 
+    @property
+    def tensor_names(self) -> list[str]:
+        return self._core.tensor_names
+
+    def tensor(self, name: str) -> Weights:
+        """A view of any tensor of a GGUF file, or of a matrix in a folder.
+
+        There a quantized one is named as it was before, such as "q_proj.weight", and comes with its scales.
+        """
+        core = self._core.tensor(text(name, "name"))
+        return Weights._wrap(core, dense=core.shape[0] == 1)
+
     def weights(self, layer: int) -> LayerWeights:
-        router, (gate, up, down), shared = self._core.weights(integer(layer, "layer"))
+        router, (gate, up, down), shared, *_ = self._core.weights(integer(layer, "layer"))
         wrap = Weights._wrap
         dense = (None if one is None else wrap(one, dense=True) for one in shared or ())
         return LayerWeights(
@@ -183,6 +208,55 @@ class Checkpoint:
         """
         settings = core_options(options)
         return Layer(self._core.layer(integer(layer, "layer"), settings), settings.device)
+
+    def experts(
+        self,
+        layer: int,
+        format: str | None = None,
+        *,
+        down_format: str | None = None,
+        expert_map: Array | None = None,
+        activation: str | Activation | None = None,
+        **options: Unpack[Options],
+    ) -> Experts:
+        """A layer's routed experts alone, for a host that has its own router. It packs as `layer` does.
+
+        Only those in `expert_map` are read. Experts that are stored as floats are quantized if `format` is given;
+        `down_format` is another for the down matrices. `activation` takes the place of the model's.
+        """
+        settings, formats = core_options(options), Formats.of(format, down_format)
+        _, cores, _, stored_activation, biases, weight_before_expert = self._core.weights(integer(layer, "layer"))
+        count = cores[1].shape[0]
+        slots = small_integers(np.arange(count) if expert_map is None else expert_map, "expert_map", np.int32)
+        if slots is None or slots.ndim != 1 or slots.min() < 0 or slots.max() >= count:
+            raise ValueError(f"expert_map must be a list of experts from 0 to {count - 1}")
+        kept, places = np.unique(slots, return_inverse=True)
+        views: list[Any] = [None if core is None else Weights._wrap(core).select(kept) for core in cores]
+        formats.check_source(*views)
+
+        operands = list(views)
+        stay = [i for i, view in enumerate(views) if view is not None and formats[i] in (None, view.format)]
+        if settings.repack:
+            packed = self._core.pack_from_files(layer, [views[i]._core for i in stay], settings)
+            for i, core in zip(stay, packed, strict=True):
+                operands[i] = PackedWeights._wrap(core, views[i], settings.device)
+        for i, (view, wanted) in enumerate(zip(views, formats, strict=True)):
+            if view is not None and wanted is not None and i not in stay:
+                operands[i] = quantize(view.data.view(FLOATS[view.format]), wanted, threads=settings.threads)
+        gate_bias, up_bias, down_bias = (bias.reshape(count, -1)[kept] if bias.size else None for bias in biases)
+        gate, up, down = operands
+        return Experts(
+            gate,
+            up,
+            down,
+            Activation(*stored_activation) if activation is None else activation,
+            gate_bias=gate_bias,
+            up_bias=up_bias,
+            down_bias=down_bias,
+            weight_before_expert=weight_before_expert,
+            expert_map=None if np.array_equal(slots, kept) else places,
+            **options,
+        )
 
     def __repr__(self) -> str:
         return f"<moeq.Checkpoint {self.architecture}, {len(self.moe_layers)} MoE layers>"

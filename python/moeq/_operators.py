@@ -32,7 +32,7 @@ from moeq._pending import Pending
 from moeq._weights import Operand, Weights, core_operand, small_integers
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from typing_extensions import Self, Unpack
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,18 @@ def route(
     return ids.deliver(), weights.deliver()
 
 
-class Router:
+class _Operator:
+    _device: str
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # it never changes
+
+    @property
+    def device(self) -> str:
+        return self._device
+
+
+class Router(_Operator):
     """Scores logits and picks each token's experts, best first. Ties go to the lower id, and NaN ranks last.
 
     `scoring` is "softmax", "sigmoid" or "sqrt_softplus". `bias` is added to the scores for selection only. Experts
@@ -135,7 +146,7 @@ class Router:
         return self._core.explain(integer(tokens, "tokens", 64))
 
 
-class Experts:
+class Experts(_Operator):
     """y[t] = sum over slots s of weights[t, s] * down_e(activation(gate_e x[t], up_e x[t])), where e = ids[t, s].
 
     `gate` (or None) and `up` are [experts, intermediate, hidden], and `down` is [experts, hidden, intermediate].
@@ -270,7 +281,7 @@ class Experts:
         return self._core.explain(integer(tokens, "tokens", 64))
 
 
-class Linear:
+class Linear(_Operator):
     """A product with one matrix, or with the matrix of a bank that each slot's id picks."""
 
     def __init__(self, weights: Operand, **options: Unpack[Options]) -> None:
@@ -317,7 +328,7 @@ class Linear:
         return self._core.explain(integer(tokens, "tokens", 64))
 
 
-class LinearGroup:
+class LinearGroup(_Operator):
     """Dense products of one input, which is quantized once, in one parallel region."""
 
     def __init__(self, weights: Sequence[Operand], **options: Unpack[Options]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +44,38 @@ def quantize(
         core_context({"context": context, "threads": threads}),
     )
     return Weights._wrap(core, dense=array.ndim == 2)
+
+
+class Formats(NamedTuple):
+    """What a layer's matrices are to be quantized to. None leaves one as it is."""
+
+    gate: str | None
+    up: str | None
+    down: str | None
+
+    @staticmethod
+    def of(format: str | None, down_format: str | None) -> "Formats":
+        up, down = (
+            None if given is None else _core.format_name(text(given, name))
+            for given, name in ((format, "format"), (down_format, "down_format"))
+        )
+        return Formats(up, up, down or up)
+
+    def check(self, hidden: int, intermediate: int) -> None:
+        """So that a model fails before any of its layers is changed."""
+        for format, cols, name in ((self.up, hidden, "format"), (self.down, intermediate, "down_format")):
+            try:
+                if format is not None:
+                    quantize(np.zeros((1, cols), np.float32), format, threads=1)
+            except ValueError as error:
+                raise type(error)(f"{error}; choose another {name}") from None
+
+    def check_source(self, gate: Weights | None, up: Weights, down: Weights) -> None:
+        for source, format in zip((gate, up, down), self, strict=True):
+            if source is not None and format not in (None, source.format) and source.format not in FLOATS:
+                raise ValueError(f"the experts are {source.format} already, and moeq does not requantize to {format}")
+        changes = (None if format == one.format else format for one, format in zip((up, up, down), self, strict=True))
+        Formats(*changes).check(hidden=up.shape[-1], intermediate=down.shape[-1])
 
 
 @dataclass(frozen=True)

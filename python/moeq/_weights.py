@@ -200,6 +200,13 @@ class Weights:
         self._core.dequantize(values)
         return values
 
+    def select(self, experts: Array) -> Weights:
+        """A view of these experts, in this order."""
+        chosen = small_integers(experts, "experts", np.int32)
+        if chosen is None or chosen.ndim != 1:
+            raise ValueError("experts must be a list of ids")
+        return Weights._wrap(self._core.select(chosen))
+
     def pack(self, context: Context | None = None) -> PackedWeights:
         """A copy in the kernels' layout, which needs no source and which operators share.
 
@@ -218,7 +225,16 @@ class PackedWeights:
         if not isinstance(weights, Weights):
             raise ValueError(f"weights must be moeq.Weights, not {type(weights).__name__}")
         where = core_context({"context": context})
-        self._core, self._device = weights._core.pack(where), where.device
+        self._hold(weights._core.pack(where), weights, where.device)
+
+    @classmethod
+    def _wrap(cls, core: _core.PackedWeights, source: Weights, device: str) -> PackedWeights:
+        packed = cls.__new__(cls)
+        packed._hold(core, source, device)
+        return packed
+
+    def _hold(self, core: _core.PackedWeights, weights: Weights, device: str) -> None:
+        self._core, self._device = core, device
         self._format, self._shape, self._row_bytes = weights.format, weights.shape, weights._core.row_bytes
 
     @property

@@ -23,6 +23,12 @@ std::unique_ptr<LayerSource> open_source(const std::filesystem::path& path) {
 
 }  // namespace
 
+std::optional<int64_t> room_for_packing(const Options& options) {
+    // A GPU without a budget keeps nothing on the host, and reports its own lack of memory.
+    const auto& gpu = options.context.state().gpu;
+    return options.repack && (!gpu || gpu->placement() != nullptr) ? available_memory() : std::nullopt;
+}
+
 struct Checkpoint::State {
     std::unique_ptr<LayerSource> source;
     std::string architecture = source->family->name;
@@ -69,11 +75,17 @@ LayerWeights Checkpoint::weights(int layer) const {
 
 Layer Checkpoint::layer(int layer, const Options& options) const {
     const LayerWeights source = weights(layer);
-    // A GPU without a budget keeps nothing on the host, and reports its own lack of memory.
-    const auto& gpu = options.context.state().gpu;
-    if (options.repack && (!gpu || gpu->placement() != nullptr)) check_fits(layer, source, available_memory());
+    check_fits(layer, source.packed_bytes(), room_for_packing(options));
     // Data and scales are always views of the files, so releasing them loses nothing.
     return Layer(source, options, {.consumed = MappedFile::release});
+}
+
+std::vector<std::string> Checkpoint::tensor_names() const { return state_->source->tensor_names(); }
+
+Weights Checkpoint::tensor(const std::string& name) const {
+    const std::optional<Weights> found = state_->source->tensor(name);
+    if (!found) fail(Status::invalid_argument, printable(files()[0].native()), " has no tensor ", quote(name));
+    return *found;
 }
 
 }  // namespace moeq

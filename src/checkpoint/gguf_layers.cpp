@@ -23,6 +23,24 @@ const Family& find_family(const File& file) {
 
 std::string block_prefix(int64_t number) { return concat("blk.", number, "."); }
 
+Shape shape_of(const Tensor& tensor) { return {tensor.dims[2] * tensor.dims[3], tensor.dims[1], tensor.dims[0]}; }
+
+Weights view_of(const Located& found, const Keeper& keeper) {
+    const MappedFile& file = found.file->mapping();
+    const Tensor& tensor = *found.tensor;
+    const Type* type = find_type(tensor.type);
+    if (type == nullptr) {
+        file.refuse("tensor ", quote(tensor.name), " has type ", tensor.type, ", which is not one of ggml's; ",
+                    "if ik_llama.cpp or another fork made the file, use one made by llama.cpp");
+    }
+    const std::optional<Format> format = Format::from_gguf_type(static_cast<int>(type->id));
+    if (!format) file.refuse("tensor ", quote(tensor.name), " is ", type->name, ", which moeq cannot run");
+
+    Weights weights{.format = *format, .shape = shape_of(tensor), .data = tensor.data, .owner = keeper.owner()};
+    blame(file, "tensor " + quote(tensor.name), [&] { weights.validate(); });
+    return weights;
+}
+
 }  // namespace
 
 /// Collects the tensors of one block.
@@ -125,21 +143,11 @@ class Layers::Reader {
         const Located found = find(name);
         const MappedFile& file = found.file->mapping();
         const Tensor& tensor = *found.tensor;
-        const Shape shape{tensor.dims[2] * tensor.dims[3], tensor.dims[1], tensor.dims[0]};
+        const Shape shape = shape_of(tensor);
         if (wanted.cols == kAny) wanted.cols = std::max<int64_t>(shape.cols, 1);
         if (shape != wanted)
             file.reject("tensor ", quote(tensor.name), " has shape ", shape, ", and must have ", wanted);
-        const Type* type = find_type(tensor.type);
-        if (type == nullptr) {
-            file.refuse("tensor ", quote(tensor.name), " has type ", tensor.type, ", which is not one of ggml's; ",
-                        "if ik_llama.cpp or another fork made the file, use one made by llama.cpp");
-        }
-        const std::optional<Format> format = Format::from_gguf_type(static_cast<int>(type->id));
-        if (!format) file.refuse("tensor ", quote(tensor.name), " is ", type->name, ", which moeq cannot run");
-
-        Weights weights{.format = *format, .shape = shape, .data = tensor.data, .owner = keeper_.owner()};
-        blame(file, "tensor " + quote(tensor.name), [&] { weights.validate(); });
-        return weights;
+        return view_of(found, keeper_);
     }
 
     std::vector<float> floats(const std::string& name, const Shape& shape, bool required = false) {
@@ -261,5 +269,11 @@ void Layers::read_routing(int64_t blocks) {
 }
 
 LayerWeights Layers::read(int number, Depth depth) const { return Reader(*this, number, depth).read(); }
+
+std::optional<Weights> Layers::tensor(const std::string& name) const {
+    const auto entry = model_.tensors().find(name);
+    if (entry == model_.tensors().end()) return std::nullopt;
+    return view_of(entry->second, Keeper(*this, Depth::whole));
+}
 
 }  // namespace moeq::gguf

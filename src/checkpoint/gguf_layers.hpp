@@ -11,6 +11,8 @@ class Layers : public LayerSource {
     explicit Layers(const std::filesystem::path& any_shard);
 
     LayerWeights read(int number, Depth depth) const override;
+    std::vector<std::string> tensor_names() const override { return keys_of(model_.tensors()); }
+    std::optional<Weights> tensor(const std::string& name) const override;
 
   private:
     class Reader;

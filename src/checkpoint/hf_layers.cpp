@@ -166,6 +166,16 @@ class Layers : public LayerSource {
         return LayerReader(tensors_, config_, *names_, concat(prefix_, number, "."), Keeper(*this, depth)).read();
     }
 
+    std::vector<std::string> tensor_names() const override { return keys_of(tensors_); }
+
+    std::optional<Weights> tensor(const std::string& name) const override {
+        const Keeper keeper(*this, Depth::whole);
+        MatrixReader matrices(tensors_, config_, keeper);
+        const Tensor* codes = matrices.codes_of(name);
+        if (codes == nullptr) return std::nullopt;
+        return matrices.read(name, 0, kAny, matrices.cols_of(*codes));
+    }
+
   private:
     /// Layers past the count predict further tokens, and are no part of the model's own pass.
     void find_layers(const std::string& prefix) {

@@ -112,6 +112,13 @@ const Tensor* MatrixReader::codes_of(const std::string& name) const {
     return nullptr;
 }
 
+int64_t MatrixReader::cols_of(const Tensor& codes) const {
+    if (codes.shape.size() != 2 || codes.data.empty())
+        codes.refuse("has shape ", spell(codes.shape), ", and is not one matrix");
+    if (codes.name.ends_with("qweight")) return codes.shape[0] * (config_.quantization.method == "awq" ? 1 : 8);
+    return codes.shape[1] * (codes.dtype == "I32" ? 8 : (codes.dtype == "U8" || codes.dtype == "I8" ? 2 : 1));
+}
+
 const Tensor* MatrixReader::find_scales(const std::string& name) {
     for (const std::string& spelled :
          {name + "_scale_inv", name + "_scale", name + "_scales", sibling(name, "scale")}) {

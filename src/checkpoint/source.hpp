@@ -20,6 +20,9 @@ class LayerSource {
   public:
     virtual ~LayerSource() = default;
     virtual LayerWeights read(int number, Depth depth) const = 0;
+    virtual std::vector<std::string> tensor_names() const = 0;
+    /// Nothing if there is none of that name.
+    virtual std::optional<Weights> tensor(const std::string& name) const = 0;
 
     const Family* family = nullptr;
     std::vector<MappedFile> files;
@@ -48,6 +51,13 @@ class Keeper {
     std::shared_ptr<std::vector<std::shared_ptr<const void>>> parts_;
     Depth depth_;
 };
+
+std::vector<std::string> keys_of(const auto& map) {
+    std::vector<std::string> keys;
+    keys.reserve(map.size());
+    for (const auto& entry : map) keys.emplace_back(entry.first);
+    return keys;
+}
 
 bool normalizes(Norm norm, std::optional<bool> key);
 

@@ -50,4 +50,7 @@ float float_at(const ConstMatrix& matrix, int64_t row, int64_t col);
 void set_integer(const Matrix& matrix, int64_t row, int64_t col, int32_t value);
 void set_float(const Matrix& matrix, int64_t row, int64_t col, float value);
 
+/// What `Activation::parse_kind` takes.
+const char* kind_name(const Activation& activation);
+
 }  // namespace moeq

@@ -1,6 +1,7 @@
 // The names of options, as Python and the command line spell them.
 
 #include "support/names.hpp"
+#include "moe/arguments.hpp"
 
 #include "moeq/activation.hpp"
 #include "moeq/options.hpp"
@@ -39,14 +40,17 @@ GroupScoring parse_group_scoring(std::string_view name) {
     return find_named(kNames, name, "group_scoring").value;
 }
 
+constexpr Named<Activation::Kind> kActivationKinds[] = {{"silu", Activation::Kind::silu},
+                                                        {"gelu", Activation::Kind::gelu},
+                                                        {"gelu_tanh", Activation::Kind::gelu_tanh},
+                                                        {"relu", Activation::Kind::relu},
+                                                        {"relu2", Activation::Kind::relu2}};
+
 Activation::Kind Activation::parse_kind(std::string_view name) {
-    constexpr Named<Kind> kNames[] = {{"silu", Kind::silu},
-                                      {"gelu", Kind::gelu},
-                                      {"gelu_tanh", Kind::gelu_tanh},
-                                      {"relu", Kind::relu},
-                                      {"relu2", Kind::relu2}};
-    return find_named(kNames, name, "activation").value;
+    return find_named(kActivationKinds, name, "activation").value;
 }
+
+const char* kind_name(const Activation& activation) { return kActivationKinds[static_cast<int>(activation.kind)].name; }
 
 Activation Activation::named(std::string_view name) {
     if (same_name(name, "swiglu_oai")) return {.alpha = 1.702F, .gate_limit = 7, .up_limit = 7, .up_offset = 1};

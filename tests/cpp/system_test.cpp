@@ -72,8 +72,9 @@ TEST_F(System, AvailableMemoryLeavesOutThePageCache) {
 TEST(MemoryCheck, RefusesALayerThatDoesNotFit) {
     Rng rng(1);
     const LayerWeights layer = Problem("f32", {2, 512, 256}, 1, 1, rng).layer;
-    EXPECT_NO_THROW(check_fits(7, layer, layer.packed_bytes()));
-    EXPECT_ERROR(check_fits(7, layer, 1 << 20), Status::out_of_memory, "layer 7 needs 4 MiB packed, and 1 MiB are");
+    EXPECT_NO_THROW(check_fits(7, layer.packed_bytes(), layer.packed_bytes()));
+    EXPECT_ERROR(check_fits(7, layer.packed_bytes(), 1 << 20), Status::out_of_memory,
+                 "layer 7 needs 4 MiB packed, and 1 MiB are");
 }
 
 }  // namespace

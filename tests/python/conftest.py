@@ -18,6 +18,14 @@ def build_dir(source_dir):
 
 
 @pytest.fixture(scope="session")
+def llama_cpp_source(source_dir):
+    source = Path(os.environ.get("MOEQ_TEST_LLAMA_CPP", source_dir / "build/llama-cpp-python/vendor/llama.cpp"))
+    if not source.exists():
+        pytest.skip("needs the source that `make test` downloads, or MOEQ_TEST_LLAMA_CPP")
+    return source
+
+
+@pytest.fixture(scope="session")
 def cli(build_dir):
     """Runs the command, and checks its exit status."""
 

@@ -1,5 +1,9 @@
 """A small random model of each family, built and saved by `transformers`."""
 
+import json
+import subprocess
+import sys
+
 import torch
 import transformers
 
@@ -107,3 +111,48 @@ def moe_blocks(model):
         for block in layer.children()
         if hasattr(block, "experts")
     }
+
+
+def save(name, model, folder):
+    model.save_pretrained(folder, max_shard_size="1MB")
+    if name == "kimi_k2":  # its release has DeepSeek-V3's code under another name
+        edit_config(folder, lambda config: config.update(model_type="kimi_k2"))
+    return folder
+
+
+def edit_config(folder, change):
+    config = json.loads((folder / "config.json").read_text())
+    change(config)
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+# The models have no tokenizer. One process converts them all, since it takes seconds to start.
+CONVERT = """
+import json, runpy, sys
+source, commands = sys.argv[1], json.loads(sys.argv[2])
+sys.path[:0] = [source, source + "/gguf-py"]
+import conversion.base
+make = conversion.base.TextModel.__init__
+def without_vocabulary(self, *arguments, **keywords):
+    make(self, *arguments, **keywords)
+    self.set_vocab = lambda: None
+conversion.base.TextModel.__init__ = without_vocabulary
+for sys.argv[1:] in commands:
+    runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
+"""
+
+
+def convert_to_gguf(llama_cpp_source, folders):
+    """With llama.cpp's own converter. `folders` is by the names of FAMILIES, and each gets an m.gguf."""
+    commands = []
+    for name, folder in folders.items():
+        # Keys that releases have and transformers does not save.
+        released = {"rotary_dim": 64, "num_nextn_predict_layers": 0}
+        if name.startswith(("deepseek_v3", "kimi", "glm", "nemotron")):
+            released["scoring_func"] = "sigmoid"
+        edit_config(folder, lambda config: config.update(released | config))  # noqa: B023
+        flags = ["--no-mtp"] * (name in ("qwen3_next", "qwen3_5_moe"))
+        commands.append([str(folder), "--outtype", "f32", "--outfile", str(folder / "m.gguf"), *flags])
+    command = [sys.executable, "-c", CONVERT, llama_cpp_source, json.dumps(commands)]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-2000:]

@@ -59,7 +59,8 @@ def decode(data, format):
 
 
 def relative_l2(got, want):
-    return np.linalg.norm(np.asarray(got, np.float64) - want) / np.linalg.norm(want)
+    got, want = np.asarray(got).astype(np.float64), np.asarray(want)
+    return np.linalg.norm(got - want) / np.linalg.norm(want)
 
 
 def softmax(logits):

@@ -1,10 +1,6 @@
 """Each family's MoE block, against `transformers`: from its folder, and from GGUF."""
 
 import functools
-import json
-import os
-import subprocess
-import sys
 
 import gguf
 import numpy as np
@@ -13,7 +9,7 @@ import torch
 
 import families
 import moeq
-from families import EXPERTS, FAMILIES, HIDDEN, TOP_K, VOCABULARY
+from families import EXPERTS, FAMILIES, HIDDEN, TOP_K, VOCABULARY, edit_config
 from models import relative_l2
 
 X = np.random.default_rng(1).normal(size=(40, HIDDEN)).astype(np.float32)
@@ -33,16 +29,7 @@ def assert_matches(path, model, **options):
 
 
 def save(name, folder):
-    build(name).save_pretrained(folder, max_shard_size="1MB")
-    if name == "kimi_k2":  # its release has DeepSeek-V3's code under another name
-        edit_config(folder, lambda config: config.update(model_type="kimi_k2"))
-    return folder
-
-
-def edit_config(folder, change):
-    config = json.loads((folder / "config.json").read_text())
-    change(config)
-    (folder / "config.json").write_text(json.dumps(config))
+    return families.save(name, build(name), folder)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -154,33 +141,18 @@ def test_latent_experts_are_refused_by_name(tmp_path):
 
 # The converter takes neither a bare backbone nor DeepSeek-V4 as transformers saves it.
 NOT_CONVERTED = {"qwen3_vl_moe", "deepseek_v4"}
-# The models have no tokenizer.
-CONVERT = """
-import runpy, sys
-sys.path[:0] = [sys.argv[1], sys.argv[1] + "/gguf-py"]
-import conversion.base
-make = conversion.base.TextModel.__init__
-def without_vocabulary(self, *arguments, **keywords):
-    make(self, *arguments, **keywords)
-    self.set_vocab = lambda: None
-conversion.base.TextModel.__init__ = without_vocabulary
-script, sys.argv = sys.argv[1] + "/convert_hf_to_gguf.py", sys.argv[1:]
-runpy.run_path(script, run_name="__main__")
-"""
 
 
-@pytest.mark.skipif("MOEQ_TEST_LLAMA_CPP" not in os.environ, reason="set MOEQ_TEST_LLAMA_CPP to llama.cpp's source")
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory, llama_cpp_source):
+    folders = {name: save(name, tmp_path_factory.mktemp(name)) for name in IN_GGUF.keys() - NOT_CONVERTED}
+    families.convert_to_gguf(llama_cpp_source, folders)
+    return folders
+
+
 @pytest.mark.parametrize("name", sorted(IN_GGUF.keys() - NOT_CONVERTED))
-def test_llama_cpps_conversion_matches_transformers(tmp_path, name):
-    # Keys that releases have and transformers does not save.
-    released = {"scoring_func": "sigmoid"} if IN_GGUF[name][1].get("expert_weights_norm") else {}
-    released |= {"rotary_dim": 64, "num_nextn_predict_layers": 0}
-    edit_config(save(name, tmp_path), lambda config: config.update(released | config))
-    arguments = [os.environ["MOEQ_TEST_LLAMA_CPP"], tmp_path, "--outtype", "f32", "--outfile", tmp_path / "m.gguf"]
-    arguments += ["--no-mtp"] * (name in ("qwen3_next", "qwen3_5_moe"))
-    done = subprocess.run([sys.executable, "-c", CONVERT, *arguments], capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-600:]
-    assert_matches(tmp_path / "m.gguf", build(name))
+def test_llama_cpps_conversion_matches_transformers(converted, name):
+    assert_matches(converted[name] / "m.gguf", build(name))
 
 
 def test_routing_by_token_id(tmp_path, cli):

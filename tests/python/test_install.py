@@ -62,7 +62,10 @@ def test_the_readme_example_runs_from_a_wheel_built_from_git(source_dir, tmp_pat
     call(python, "-m", "pip", "install", *tmp_path.glob("moeq-*.whl"), **clean)
 
     model.write(tmp_path / "model.gguf")
-    examples = re.findall(r"```python\n(.*?)```", (source_dir / "README.md").read_text(), re.S)
+    examples = re.findall(
+        r"```python\n(?!import moeq\.transformers)(.*?)```", (source_dir / "README.md").read_text(), re.S
+    )
     assert [call(python, "-c", example, **clean) for example in examples] == ["(4, 256)\n", "(4, 256)\n"]
     assert " 0 failed" in call(tmp_path / "venv/bin/moeq", "verify", "model.gguf", **clean)
-    assert {path.name for path in tmp_path.glob("venv/lib/*/site-packages/moeq/*")} >= {"py.typed", "_core.pyi"}
+    installed = {path.name for path in tmp_path.glob("venv/lib/*/site-packages/moeq/**/*")}
+    assert installed >= {"py.typed", "_core.pyi", "_pretrained.py", "kt_kernel.py"}

@@ -8,17 +8,16 @@ import types
 import numpy as np
 import pytest
 import torch
-from compressed_tensors import compressors, quantization
+from compressed_tensors import compressors
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32, unpack_from_int32
 from compressed_tensors.entrypoints.convert.converters.autoawq import AutoAWQConverter
 from compressed_tensors.entrypoints.convert.converters.modelopt_nvfp4 import ModelOptNvfp4Converter
-from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import save_file
-from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import moeq
 from models import experts_output, relative_l2
+from quantized import compress, scheme_of, transformers_decodes
 
 HIDDEN, INNER, EXPERTS = 384, 256, 3
 BLOCK = "model.layers.0.mlp."
@@ -87,10 +86,6 @@ def random_scales(dtype, *shape):
     if dtype == torch.uint8:
         return torch.randint(116, 122, shape, dtype=dtype)
     return (torch.rand(shape) * 0.01 + 0.002).to(dtype)
-
-
-def transformers_decodes(codes, scales):
-    return Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -165,31 +160,6 @@ def test_fused_fp8_either_way_round(tmp_path, transposed):
     gate, up = np.split(decoded["gate_up"], 2, 1)
     write(tmp_path, tensors, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
     assert_decodes(tmp_path, {"gate": gate, "up": up, "down": decoded["down"]}, "fp8_block")
-
-
-def compress(scheme, rows, cols):
-    """compressed-tensors' own scales, rounding and packing."""
-    module, args = torch.nn.Linear(cols, rows, bias=False).requires_grad_(False), scheme.weights
-    quantization.initialize_module_for_quantization(module, scheme)
-    module.weight += module.weight.std() * torch.randn(rows, 1) / 2
-    grid = module.weight_scale.shape if module.weight_scale.ndim == 2 else (1, 1)
-    blocks = module.weight.reshape(grid[0], rows // grid[0], grid[1], -1)
-    extra = {}
-    if args.strategy == "tensor_group":
-        extra["global_scale"] = module.weight_global_scale.data = generate_gparam(blocks.min(), blocks.max())
-    scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args, **extra)
-    module.weight_scale.data = scale.reshape(module.weight_scale.shape)
-    if not args.symmetric:
-        module.weight_zero_point.data = zero
-    compressors.compress_module(module)
-    parts = {key: value.clone() for key, value in module.state_dict().items()}
-    compressors.decompress_module(module)
-    return parts, module.weight
-
-
-def scheme_of(preset, **changes):
-    weights = quantization.preset_name_to_scheme(preset, ["Linear"]).weights
-    return quantization.QuantizationScheme(targets=["Linear"], weights=weights.model_copy(update=changes))
 
 
 BF16_ROUNDING = 2**-7  # it decodes FP4 to bf16, by way of a scale in bf16

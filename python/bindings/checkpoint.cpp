@@ -1,0 +1,52 @@
+#include "bindings.hpp"
+#include "checkpoint/mapped_file.hpp"
+#include "checkpoint/memory_check.hpp"
+#include "moe/arguments.hpp"
+
+namespace moeq::python {
+namespace {
+
+/// The router, the routed matrices, the shared ones, and the routed experts' activation, biases and order of weighing.
+auto layer_weights(const Checkpoint& model, int layer) {
+    const LayerWeights weights = model.weights(layer);
+    const auto matrices = [](const auto& expert) { return std::tuple(expert.gate, expert.up, expert.down); };
+    const auto copy = [](std::span<const float> bias) {
+        const auto* values = new std::vector(bias.begin(), bias.end());
+        const nb::capsule owner(values, [](void* kept) noexcept { delete static_cast<std::vector<float>*>(kept); });
+        return nb::ndarray<nb::numpy, const float>(values->data(), {values->size()}, owner);
+    };
+    const ExpertsConfig& config = weights.experts;
+    const Activation& a = config.activation;
+    return std::tuple(
+        weights.router, matrices(weights), weights.shared ? std::optional(matrices(*weights.shared)) : std::nullopt,
+        std::tuple(kind_name(a), a.alpha, a.gate_limit, a.up_limit, a.output_limit, a.up_offset),
+        std::tuple(copy(config.gate_bias), copy(config.up_bias), copy(config.down_bias)), config.weight_before_expert);
+}
+
+/// Only for views of a checkpoint's files, whose pages it releases.
+std::vector<PackedWeights> pack_from_files(int layer, const std::vector<Weights>& views, const Options& options) {
+    int64_t needed = 0;
+    for (const Weights& view : views) needed += view.packed_bytes();
+    check_fits(layer, needed, room_for_packing(options));
+    std::vector<PackedWeights> packed;
+    packed.reserve(views.size());
+    for (const Weights& view : views) packed.push_back(view.pack(options.context, {.consumed = MappedFile::release}));
+    return packed;
+}
+
+}  // namespace
+
+void bind_checkpoint(nb::module_& module) {
+    nb::class_<Checkpoint>(module, "Checkpoint")
+        .def(nb::init<const std::filesystem::path&>(), WithoutGil())
+        .def_prop_ro("architecture", &Checkpoint::architecture)
+        .def_prop_ro("files", &Checkpoint::files)
+        .def_prop_ro("moe_layers", &Checkpoint::moe_layers)
+        .def_prop_ro("tensor_names", &Checkpoint::tensor_names)
+        .def("tensor", &Checkpoint::tensor)
+        .def("weights", layer_weights)
+        .def_static("pack_from_files", pack_from_files, WithoutGil())
+        .def("layer", &Checkpoint::layer, WithoutGil());
+}
+
+}  // namespace moeq::python

@@ -1,0 +1,112 @@
+"""Every tensor of a checkpoint but its routed experts, for transformers. Each is read only when it is asked for."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import gguf
+import safetensors
+import torch
+from torch import Tensor
+
+import moeq
+
+_ROUTED = re.compile(r"\.experts\.|\.block_sparse_moe\.(in|out)put_linear\.|_exps\.|\.ffn_(gate|up|down)\.\d+\.")
+_CODE_TYPES = ("F8_E4M3", "F4", "I8", "U8")
+
+
+@dataclass(frozen=True)
+class _Lazy:
+    """As much of a safetensors slice as transformers uses."""
+
+    read: Callable[[], Tensor]
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.read()[index]
+
+
+def _decode(checkpoint: moeq.Checkpoint, name: str) -> Tensor:
+    return torch.from_numpy(checkpoint.tensor(name).dequantize())
+
+
+def folder_tensors(checkpoint: moeq.Checkpoint) -> dict[str, Any]:
+    """A quantized matrix takes the place of its codes, scales and zero points."""
+    files = [safetensors.safe_open(path, "pt") for path in checkpoint.files]
+    tensors = {name: file.get_slice(name) for file in files for name in file.offset_keys() if not _ROUTED.search(name)}
+    quantized = set()
+    for name, tensor in tensors.items():
+        module, _, part = name.rpartition(".")
+        if part in ("qweight", "weight_packed") or (part == "weight" and tensor.get_dtype() in _CODE_TYPES):
+            quantized.add(module)
+    kept = {k: v for k, v in tensors.items() if k.rpartition(".")[0] not in quantized or k.endswith(".bias")}
+    return kept | {f"{m}.weight": _Lazy(partial(_decode, checkpoint, f"{m}.weight")) for m in quantized}
+
+
+# The architectures whose conversion by llama.cpp is undone here, and whether it reorders the rows of Q and K.
+_REORDERS_HEADS = {
+    **dict.fromkeys(["llama", "granitemoe"], True),
+    **dict.fromkeys(["qwen2moe", "qwen3moe", "olmoe", "gpt-oss", "glm4moe", "minimax-m2", "deepseek2"], False),
+}
+# By their ends, the names that the gguf package does not map.
+_GGUF_NAMES = {
+    "e_score_correction_bias": "exp_probs_b.bias",
+    ".router.weight": "ffn_gate_inp.weight",
+    ".sinks": "attn_sinks.weight",
+}
+
+
+class _GgufReader:
+    def __init__(self, checkpoint: moeq.Checkpoint, config: Any) -> None:
+        self.checkpoint, self.config, self.stored = checkpoint, config, set(checkpoint.tensor_names)
+        architectures = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+        self.name_map = gguf.get_tensor_name_map(architectures[checkpoint.architecture], config.num_hidden_layers)
+
+    def sources(self, name: str) -> list[str]:
+        """The tensors that make up a parameter, if the file has them."""
+        stored = self.name_map.get_name(name, (".weight", ".bias")) or ""
+        block = "".join(re.findall(r"^model\.layers\.(\d+)", name))
+        stored = next((f"blk.{block}.{own}" for end, own in _GGUF_NAMES.items() if name.endswith(end)), stored)
+        if self.checkpoint.architecture in ("gpt-oss", "glm4moe"):
+            stored = stored.replace("ffn_norm", "post_attention_norm")
+        candidates = [[stored], [stored.replace("attn_kv_b", half) for half in ("attn_k_b", "attn_v_b")]]
+        if "shared_mlp." in name:
+            halves = ("gate", "up") if "input_linear" in name else ("down",)
+            candidates = [[f"blk.{block}.ffn_{half}_shexp.weight" for half in halves]]
+        return next((names for names in candidates if self.stored.issuperset(names)), [])
+
+    def read(self, names: list[str], shape: torch.Size) -> Tensor:
+        parts = [_decode(self.checkpoint, name) for name in names]
+        if "attn_k_b" in names[0]:  # [heads, rank, key] and [heads, value, rank]
+            parts = [torch.cat([parts[0].mT, parts[1]], 1).flatten(0, 1)]
+        values = torch.cat(parts, -2) if len(parts) > 1 else parts[0]
+        if [size for size in values.shape if size != 1] != [size for size in shape if size != 1]:
+            raise ValueError(f"tensor {names[0]!r} has shape {list(values.shape)}, and the config gives {list(shape)}")
+        values = values.reshape(shape)
+        if _REORDERS_HEADS[self.checkpoint.architecture] and (found := re.search(r"attn_([qk])\.", names[0])):
+            heads = self.config.num_attention_heads if found[1] == "q" else self.config.num_key_value_heads
+            values = values.reshape(heads, -1, 2, *shape[1:]).transpose(1, 2).reshape(shape)
+        return values
+
+    def is_for_later_tokens(self, name: str) -> bool:
+        found = re.match(r"blk\.(\d+)\.", name)
+        return found is not None and int(found[1]) >= self.config.num_hidden_layers
+
+
+def gguf_tensors(checkpoint: moeq.Checkpoint, model_class: Any, config: Any) -> dict[str, Any]:
+    if checkpoint.architecture not in _REORDERS_HEADS:
+        raise moeq.UnsupportedError(
+            f"of a GGUF file of {checkpoint.architecture}, moeq gives transformers only the experts; "
+            f"load the model's safetensors release, or a GGUF file of {', '.join(_REORDERS_HEADS)}"
+        )
+    with torch.device("meta"):
+        shapes = {name: tensor.shape for name, tensor in model_class(config).state_dict().items()}
+    reader = _GgufReader(checkpoint, config)
+    sources = {name: reader.sources(name) for name in shapes if not _ROUTED.search(name)}
+    for name in sorted(reader.stored.difference(*sources.values())):
+        if not _ROUTED.search(name) and not reader.is_for_later_tokens(name):
+            raise moeq.UnsupportedError(f"tensor {name!r} has no place in {model_class.__name__} with this config")
+    return {name: _Lazy(partial(reader.read, names, shapes[name])) for name, names in sources.items() if names}

@@ -1,0 +1,67 @@
+"""Matrices as releases store them, written by the libraries that define the formats."""
+
+import torch
+from compressed_tensors import compressors, quantization
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+
+def transformers_decodes(codes, scales):
+    return Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
+
+
+def compress(scheme, rows, cols, weight=None):
+    """compressed-tensors' own scales, rounding and packing."""
+    module, args = torch.nn.Linear(cols, rows, bias=False).requires_grad_(False), scheme.weights
+    quantization.initialize_module_for_quantization(module, scheme)
+    module.weight += module.weight.std() * torch.randn(rows, 1) / 2
+    if weight is not None:
+        module.weight.copy_(weight)
+    grid = module.weight_scale.shape if module.weight_scale.ndim == 2 else (1, 1)
+    blocks = module.weight.reshape(grid[0], rows // grid[0], grid[1], -1)
+    extra = {}
+    if args.strategy == "tensor_group":
+        extra["global_scale"] = module.weight_global_scale.data = generate_gparam(blocks.min(), blocks.max())
+    scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args, **extra)
+    module.weight_scale.data = scale.reshape(module.weight_scale.shape)
+    if not args.symmetric:
+        module.weight_zero_point.data = zero
+    compressors.compress_module(module)
+    parts = {key: value.clone() for key, value in module.state_dict().items()}
+    compressors.decompress_module(module)
+    return parts, module.weight
+
+
+def scheme_of(preset, **changes):
+    weights = quantization.preset_name_to_scheme(preset, ["Linear"]).weights
+    return quantization.QuantizationScheme(targets=["Linear"], weights=weights.model_copy(update=changes))
+
+
+def _fp8_blocks(weight):
+    scales = torch.rand(weight.shape[0] // 128, weight.shape[1] // 128) * 1e-3 + 1e-3
+    codes = (weight / 1.5e-3).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return {"weight": codes, "weight_scale_inv": scales}, transformers_decodes(codes, scales)
+
+
+def _compressed(format, preset, **changes):
+    scheme = scheme_of(preset, **changes)
+    return {"quant_method": "compressed-tensors"}, format, lambda weight: compress(scheme, *weight.shape, weight)
+
+
+def _nvfp4(weight):
+    """Its own decoder rounds to bf16, so the values are from the formula."""
+    parts, _ = compress(scheme_of("NVFP4A16"), *weight.shape, weight)
+    codes = torch.stack([parts["weight_packed"] & 15, parts["weight_packed"] >> 4], -1).flatten(1).long()
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes & 7] * (1 - codes // 8 * 2)
+    return parts, values * parts["weight_scale"].float().repeat_interleave(16, 1) / parts["weight_global_scale"]
+
+
+# The quantization_config, moeq's format, and a function from a matrix to its tensors and what they decode to.
+QUANTIZERS = {
+    "fp8": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8_block", _fp8_blocks),
+    "fp8_channel": _compressed("fp8_channel", "FP8_DYNAMIC"),
+    "mxfp8": _compressed("mxfp8", "MXFP8"),
+    "mxfp4": _compressed("mxfp4_hf", "MXFP4A16"),
+    "nvfp4": ({"quant_method": "compressed-tensors"}, "nvfp4_hf", _nvfp4),
+    "int4": _compressed("int4", "W4A16", group_size=32),
+}
