@@ -87,8 +87,8 @@ def experts_alone(name: str, window: torch.Tensor) -> None:
                 times.setdefault(format, []).append(milliseconds(layers, rows))
         best = min(median(spent) for key, spent in times.items() if key not in ours)
         print(f"Experts alone, {len(window[turns[0]])} tokens: ms for a layer, and speed over the best of transformers")
-        for key, spent in times.items():
-            print(f"  {key}: {median(spent):.3g}, {best / median(spent):.2f}", flush=True)
+        for key, rounds in times.items():
+            print(f"  {key}: {median(rounds):.3g}, {best / median(rounds):.2f}", flush=True)
 
 
 def main() -> None:

@@ -10,6 +10,8 @@
 namespace moeq::python {
 namespace {
 
+void fill_with_nan(const Matrix& y, int64_t tokens) { std::memset(y.data, 0xFF, tokens * y.cols * size_of(y.dtype)); }
+
 class StreamCall {
   public:
     /// The arrays are x, ids (int64), weights (f32), y and the deferred experts' y.
@@ -38,7 +40,7 @@ class StreamCall {
             (call.*Step)(tokens);
         } catch (...) {
             // The stream goes on, so it gets NaN, and the next call from Python gets the error.
-            std::memset(call.y_.data, 0xFF, tokens * call.y_.cols * size_of(call.y_.dtype));
+            fill_with_nan(call.y_, tokens);
             const std::lock_guard lock(call.mutex_);
             call.error_ = std::current_exception();
         }
@@ -47,6 +49,7 @@ class StreamCall {
     void start(int64_t tokens) {
         now_.reset();
         if (const auto earlier = std::exchange(deferred_, {})) earlier->wait();
+        if (deferred_slots_ > 0) fill_with_nan(deferred_y_, tokens);  // in case they fail
         const Experts experts = locked(experts_);
         const std::span ids(static_cast<int64_t*>(ids_.data), tokens * ids_.cols);
         for (int64_t& id : ids) id = id < 0 || id >= experts.num_experts() ? -1 : id;

@@ -59,7 +59,12 @@ class _Exchange:
         arriving = self.agree(counts, slots, x)
         own_ids = ids[sent].masked_fill(owners[sent] != targets[:, None], -1).int()
         rows = self.swap(_as_bytes(tokens[sent], own_ids, weights[sent].float()), counts, arriving)
-        sums = self.swap(self.compute(rows, slots, x.dtype), arriving, counts)
+        try:
+            own_sums = self.compute(rows, slots, x.dtype)
+        except Exception:  # the group must stay in step
+            self.swap(rows.new_full((len(rows), self.hidden), torch.nan, dtype=torch.float32), arriving, counts)
+            raise
+        sums = self.swap(own_sums, arriving, counts)
 
         # One rank at a time, so that the order of the additions is fixed.
         y = tokens.new_zeros(tokens.shape, dtype=torch.float32)

@@ -6,7 +6,7 @@ import itertools
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import ml_dtypes
 import torch
@@ -24,7 +24,7 @@ class _Handle:
     """
 
     _numbers = itertools.count()
-    table: weakref.WeakValueDictionary[int, _Handle] = weakref.WeakValueDictionary()
+    table: ClassVar[weakref.WeakValueDictionary[int, _Handle]] = weakref.WeakValueDictionary()
 
     def __init__(self, run: Callable[..., Tensor]) -> None:
         number = next(self._numbers)
@@ -146,16 +146,16 @@ class Linear(torch.nn.Module):
     """Takes a `moeq.Linear`, or the arguments of one. `bias`, [rows], is for a single matrix."""
 
     bias: Tensor | None
+    in_features: int
+    out_features: int
 
     def __init__(self, weights: Any, bias: Tensor | None = None, **options: Any) -> None:
         super().__init__()
         built = isinstance(weights, moeq.Linear) and not options
         self.operator: moeq.Linear = weights if built else moeq.Linear(weights, **options)
         self.out_features, self.in_features = self.operator.shape[-2:]
-        if bias is not None and bias.shape != self.operator.shape[:-1][-1:]:
-            raise ValueError(f"bias has shape {tuple(bias.shape)}, and must have ({self.out_features},)")
-        if bias is not None and len(self.operator.shape) == 3:
-            raise ValueError("bias is for a single matrix, and the weights are a bank")
+        if bias is not None and (bias.ndim != 1 or bias.shape != self.operator.shape[:-1]):
+            raise ValueError(f"bias has shape {tuple(bias.shape)}, and must have a value for each row of one matrix")
         self.register_buffer("bias", None if bias is None else bias.detach())
         self._handle = _Handle(partial(_call_linear, self.operator))
 

@@ -1,4 +1,4 @@
-"""The Python examples, on a small random model. test_install.py runs the C++ one, and the README's that need no torch."""
+"""The Python examples, on a small random model. test_install.py runs the C++ one, and the README's others."""
 
 import os
 import re

@@ -1,6 +1,7 @@
 """moeq.kt, called as SGLang calls kt-kernel."""
 
 import collections
+import contextlib
 import ctypes
 import json
 import os
@@ -107,6 +108,7 @@ def stream(monkeypatch):
     emulated = EmulatedStream()
     monkeypatch.setattr(_streams, "stream_for", lambda device, handle: {emulated.HANDLE: emulated}[handle])
     monkeypatch.setattr(_streams, "driver", lambda: emulated)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     yield emulated
     KTMoEWrapper.set_capture_batch_sizes([])
 
@@ -198,6 +200,18 @@ def test_deferred_experts_cross_a_dense_layer_and_are_never_lost_after_the_last(
         assert relative_l2(total, sum(reference(decoded[n], x, ids, weights) for n in (0, 2))) < 1e-5
     KTMoEWrapper.clear_buffer_cache()
     assert layers[1].forward(x[:0], ids[:0], weights[:0], 0).shape == (0, HIDDEN)
+
+
+def test_a_queued_call_that_fails_gives_nan_and_then_an_error(fp8, stream):
+    layer, inputs = wrapper(fp8[0]), batch(3)
+    y = layer.forward(*inputs, stream.HANDLE)
+    one = moeq.Weights(np.ones((EXPERTS, 1, 1), np.float32), "f32", (EXPERTS, 1, 1))
+    for call in layer._calls.values():
+        call.set_experts(moeq.Experts(one, one, one)._core)
+    stream.synchronize()
+    assert y.isnan().all()
+    with pytest.raises(ValueError, match="x has"):
+        layer.forward(*inputs, stream.HANDLE)
 
 
 def test_the_global_mask_has_the_most_used_experts():

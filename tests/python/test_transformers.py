@@ -124,6 +124,28 @@ def test_generation_keeps_its_tokens_and_its_settings(tmp_path):
     assert torch.equal(from_pretrained(tmp_path, precision="f32").generate(TOKENS), model.generate(TOKENS))
 
 
+def test_a_multimodal_model_loads_in_the_type_of_its_files(tmp_path):
+    text = families.build("qwen3_5_moe").config
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 256}
+    config = transformers.AutoConfig.for_model("qwen3_5_moe", text_config=text.to_dict(), vision_config=vision)
+    transformers.AutoModelForImageTextToText.from_config(config).bfloat16().save_pretrained(tmp_path)
+    want = logits(transformers.AutoModelForImageTextToText.from_pretrained(tmp_path, dtype=torch.float32))
+    assert relative_l2(logits(from_pretrained(tmp_path, dtype="float32", precision="f32")), want) < 1e-5
+    edit_config(tmp_path, lambda saved: [part.pop("dtype", None) for part in (saved, saved["text_config"])])
+    assert from_pretrained(tmp_path).dtype == torch.bfloat16
+
+
+def test_keywords_change_the_config_or_are_refused(tmp_path):
+    families.build("mixtral").save_pretrained(tmp_path)
+    loaded = from_pretrained(
+        tmp_path, use_cache=False, attn_implementation="eager", trust_remote_code=True, tp_plan=None
+    )
+    assert (loaded.config.use_cache, loaded.config._attn_implementation) == (False, "eager")
+    for name in ("tp_plan", "subfolder"):
+        with pytest.raises(moeq.UnsupportedError, match=name):
+            from_pretrained(tmp_path, **{name: "auto"})
+
+
 def test_a_model_compiles_to_one_graph():
     model = accelerate(families.build("qwen3_moe"))
     assert torch.equal(logits(torch.compile(model, backend="eager", fullgraph=True)), logits(model))
@@ -171,8 +193,9 @@ def test_what_would_lose_weights_is_refused(tmp_path):
     model = families.build("mixtral")
     model.save_pretrained(tmp_path)
     for moved in (accelerate(model), from_pretrained(tmp_path)):
-        with pytest.raises(moeq.UnsupportedError, match="missing from the saved files"):
-            moved.save_pretrained(tmp_path / "out")
+        for part in (moved, moved.model):
+            with pytest.raises(moeq.UnsupportedError, match="missing from the saved files"):
+                part.save_pretrained(tmp_path / "out")
         with pytest.raises(ValueError, match="already"):
             accelerate(moved)
     with pytest.raises(moeq.UnsupportedError, match="has no experts"):

@@ -1,6 +1,7 @@
 """The buffers between a GPU and the CPU's experts, which all the layers of a model share."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ class Deferred:
 
 
 class Buffers:
-    """Calls take two slots in turn, since a layer's deferred experts still read one while the next layer fills the other.
+    """Calls take two slots in turn: a layer's deferred experts still read one while the next layer fills the other.
 
     Slots grow by doubling and are never replaced, since queued work and captured graphs hold their addresses.
     """
@@ -45,6 +46,13 @@ class Buffers:
             pairs.append((Slot(capacity, self._top_k, x), Slot(capacity, self._top_k, x)))
         self._turn ^= 1
         return pairs[-1][self._turn]
+
+    def release(self, calls: dict[Any, Any]) -> None:
+        """Empty a table of what streams have the addresses of, once they have drained."""
+        for device, _ in self._pairs:
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+        calls.clear()
 
     def clear(self) -> None:
         self._pairs, self.deferred = {}, None

@@ -40,7 +40,8 @@ class CudaStream(Stream):
             work()
 
     def call(self, function: int, argument: int) -> None:
-        status = driver().cuLaunchHostFunc(*map(ctypes.c_void_p, (self.handle, function, argument)))
+        with torch.cuda.device(self.device):  # the handle 0 is a stream of the current device
+            status = driver().cuLaunchHostFunc(*map(ctypes.c_void_p, (self.handle, function, argument)))
         if status != 0:
             raise RuntimeError(f"cuLaunchHostFunc failed with CUDA error {status}")
 

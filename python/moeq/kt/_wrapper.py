@@ -15,7 +15,7 @@ from torch import Tensor
 
 import moeq
 from moeq import _core
-from moeq._arrays import FLOATS, matrix, to_numpy
+from moeq._arrays import FLOATS, float_dtype, matrix, to_numpy
 from moeq._context import integer
 from moeq.kt import _streams
 from moeq.kt._buffers import Buffers, Deferred, Slot
@@ -135,6 +135,7 @@ class KTMoEWrapper:
         self._model.wrappers.add(self)
         self._experts: moeq.Experts | None = None
         self._calls: dict[tuple[Slot, int], _core.StreamCall] = {}
+        weakref.finalize(self, self._model.buffers.release, self._calls).atexit = False
         self._submitted: tuple[Slot, _core.StreamCall, Tensor | None] | None = None
         self._exports: list[Future[None]] = []
 
@@ -179,10 +180,11 @@ class KTMoEWrapper:
         return self._calls[slot, deferred]
 
     def submit_forward(self, hidden_states: Tensor, topk_ids: Tensor, topk_weights: Tensor, cuda_stream: Any) -> None:
-        """Queue the copies to the host and the start of the experts. Ids that are out of range or masked are skipped."""
+        """Queue the copies to the host and the start of the experts. Ids out of range or masked are skipped."""
         self._loaded()
-        if hidden_states.shape[-1] != self.hidden_size or str(hidden_states.dtype)[6:] not in map(str, FLOATS.values()):
-            raise ValueError(f"hidden_states must hold rows of {self.hidden_size} f32, f16 or bf16")
+        if hidden_states.shape[-1] != self.hidden_size:
+            raise ValueError(f"hidden_states must have rows of {self.hidden_size}")
+        float_dtype(hidden_states.dtype, "the type of hidden_states")
         x = hidden_states.detach().reshape(-1, self.hidden_size)
         tokens, shape = len(x), (len(x), self.num_experts_per_tok)
         if topk_ids.is_floating_point() or topk_ids.shape != shape or topk_weights.shape != shape:
@@ -240,7 +242,7 @@ class KTMoEWrapper:
         w2_weight_ptrs: Sequence[int],
         w2_scale_ptrs: Sequence[int],
     ) -> None:
-        """Start writing an expert to host memory, cut along the intermediate size. Each list has an address for a rank."""
+        """Start writing an expert to host memory, cut along the intermediate size. Lists have an address a rank."""
         experts, source = self._loaded(), self._source
         format = _EXPORTING.get(self.method)
         plain = source.gate is not None and all(
@@ -275,9 +277,7 @@ class KTMoEWrapper:
     @staticmethod
     def clear_buffer_cache() -> None:
         """Free the buffers. Graphs that were captured before must not be replayed."""
-        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-            torch.cuda.synchronize()
         for model in _Model.alive.values():
             for wrapper in model.wrappers:
-                wrapper._calls.clear()
+                model.buffers.release(wrapper._calls)
             model.buffers.clear()

@@ -29,7 +29,9 @@ def _candidates(module: Any) -> Iterator[moeq.Activation]:
 
 def _in_moeq(activation: moeq.Activation, gated: bool) -> Any:
     """Through an expert that is one value wide."""
-    gate, up, down = (moeq.Weights(np.float32(m), "f32", np.shape(m)) for m in ([[1, 0]], [[0, 1]], [[1], [0]]))
+    gate, up, down = (
+        moeq.Weights(np.array(m, np.float32), "f32", np.shape(m)) for m in ([[1, 0]], [[0, 1]], [[1], [0]])
+    )
     expert = moeq.Experts(gate if gated else None, up, down, activation, precision="f32", threads=1)
     return expert(_PAIRS, np.zeros((len(_PAIRS), 1), np.int32), np.ones((len(_PAIRS), 1)))[:, 0]
 

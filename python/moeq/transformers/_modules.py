@@ -70,13 +70,16 @@ class Site:
 
     def install(self, experts: torch.nn.Module) -> None:
         self.drop_weights()
-        self.model.save_pretrained = _refuse_to_save
+        path = self.name.split(".")
+        for depth in range(len(path)):
+            if hasattr(owner := self.model.get_submodule(".".join(path[:depth])), "save_pretrained"):
+                owner.save_pretrained = _refuse_to_save
         if self.is_llama4:
             name = self.name.rpartition(".")[0]
             self.model.set_submodule(name, Llama4Block(self.model.get_submodule(name), experts))
             return
         self.module.moeq = experts
-        # A config of its own: others may share the model's, and `generate` changes the implementation in it.
+        # A config of its own: others may share the model's, or change the implementation in it.
         self.module.config = copy.deepcopy(self.module.config)
         self.module.config._experts_implementation = _IMPLEMENTATION
 

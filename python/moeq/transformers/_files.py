@@ -1,0 +1,87 @@
+"""Finding a model's files, and reading its settings."""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import gguf
+import huggingface_hub
+import torch
+import transformers
+
+import moeq
+
+
+def locate(name: str | os.PathLike[str], gguf_file: str | None, hub: dict[str, Any], weights: bool = True) -> Path:
+    """A folder or a GGUF file."""
+    path = Path(name).expanduser()
+    if not path.exists():
+        if isinstance(name, os.PathLike) or path.is_absolute() or path.suffix == ".gguf" or name.startswith((".", "~")):
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path))
+        if gguf_file:  # with its other shards
+            wanted, unwanted = [gguf_file, gguf_file.rpartition("-00001-of-")[0] + "-*-of-*.gguf"], []
+        else:  # without the other copies of its weights that a release may have
+            wanted, unwanted = ["*.safetensors"] if weights else [], ["*/*", "consolidated*"]
+        path = Path(
+            huggingface_hub.snapshot_download(name, allow_patterns=["*.json", *wanted], ignore_patterns=unwanted, **hub)
+        )
+    if gguf_file:
+        return path / gguf_file
+    return path.parent if path.suffix in (".json", ".safetensors") and path.is_file() else path
+
+
+def read_json(path: Path, reader: Any) -> Any:
+    """From a clean copy, since transformers takes no byte-order mark."""
+    try:
+        settings = json.loads(path.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise moeq.FileFormatError(f"{path}: {error}") from None
+    if not isinstance(settings, dict):
+        raise moeq.FileFormatError(f"{path}: must hold an object")
+    if settings.get("model_type") == "kimi_k2":  # DeepSeek-V3 under another name, with a copy of its code
+        settings["model_type"] = "deepseek_v3"
+    settings.pop("auto_map", None)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, path.name).write_text(json.dumps(settings))
+        return reader.from_pretrained(folder)
+
+
+def config_in_gguf(checkpoint: moeq.Checkpoint) -> Any:
+    first, architecture = checkpoint.files[0], checkpoint.architecture
+    if architecture not in ("qwen2moe", "qwen3moe") or gguf.GGUFReader(first).get_field(
+        f"{architecture}.rope.scaling.type"
+    ):
+        raise moeq.UnsupportedError(
+            f"transformers cannot take the whole config from this GGUF file of {architecture}: "
+            "pass config= with the name or folder of the original model"
+        )
+    config = transformers.AutoConfig.from_pretrained(first.parent, gguf_file=first.name)
+    # It leaves these at their defaults.
+    config.vocab_size = checkpoint.tensor("token_embd.weight").shape[0]
+    config.head_dim = checkpoint.tensor("blk.0.attn_q.weight").shape[0] // config.num_attention_heads
+    if shared := checkpoint.weights(checkpoint.moe_layers[0]).shared_up:
+        config.shared_expert_intermediate_size = shared.shape[0]
+    return config
+
+
+def class_for(config: Any) -> Any:
+    """The class that the files were saved from, or else the one that generates text."""
+    for name in config.architectures or ():
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    for classes in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+        if type(config) in classes:
+            return classes[type(config)]
+    raise moeq.UnsupportedError(f"transformers has no class that generates text with a {type(config).__name__}")
+
+
+def stored_dtype(config: Any, checkpoint: moeq.Checkpoint) -> Any:
+    """The config's, or else that of the embeddings."""
+    embeddings = [checkpoint.tensor(name).format for name in checkpoint.tensor_names if "embed_tokens.w" in name]
+    in_files = {"bf16": torch.bfloat16, "f16": torch.float16}.get("".join(embeddings[:1]), torch.float32)
+    return config.dtype or config.get_text_config(decoder=True).dtype or in_files
