@@ -86,7 +86,7 @@ lint: venv nvcc
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	cmake --preset dev -B build/lint $(CMAKE_FLAGS)
+	cmake --preset dev -B build/lint -DMOEQ_TEST_RACES=OFF $(CMAKE_FLAGS)  # which would lint the library twice
 	printf '%s\n' $(filter-out bench/% $(ARM_FILES),$(filter %.c %.cpp %.cu,$(C_FILES))) | \
 		xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p build/lint $(GCC_OPENMP_HEADER) $(CUDA_HEADERS)
 	printf '%s\n' $(ARM_FILES) src/cpu/features.cpp | xargs -P $(JOBS) -I {} $(BIN)/clang-tidy --quiet {} -- -std=c++20 \

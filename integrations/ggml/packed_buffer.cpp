@@ -186,6 +186,7 @@ ggml_backend_buffer_t allocate(ggml_backend_buffer_type_t type, size_t size) {
     return ggml_backend_buffer_init(type, calls, new Buffer({static_cast<std::byte*>(memory), size}), size);
 }
 
+// NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): tensors are never temporaries
 const ggml_tensor& base_of(const ggml_tensor& tensor) { return tensor.view_src != nullptr ? *tensor.view_src : tensor; }
 
 }  // namespace

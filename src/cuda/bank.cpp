@@ -82,7 +82,7 @@ BankView BankLayout::view(const uint8_t* data, int64_t place_bytes) const {
         side_};
 }
 
-void BankLayout::send(Uploader& uploader, const Bank& packed, int64_t expert, uint8_t* to) const {
+void BankLayout::send(Uploader& uploader, const Bank& packed, int64_t expert, uint8_t* to) {
     static constexpr uint8_t kPadding[16] = {};
     const auto send_all = [&](const Pieces& pieces) {
         for (const std::span piece : pieces) {
@@ -143,7 +143,7 @@ void load_experts(const Gpu& gpu, Uploader& uploader, std::span<const Part> part
             for (count = 0; count < std::min(most, std::ssize(moves) - first) &&
                             moves[first + count].place == moves[first].place + count;
                  ++count) {
-                part.layout.send(uploader, part.packed, moves[first + count].expert, landing.get() + count * sent);
+                BankLayout::send(uploader, part.packed, moves[first + count].expert, landing.get() + count * sent);
             }
             uploader.flush();
             part.layout.retile(gpu, landing.get(), sent, places + moves[first].place * place_bytes + part.offset,

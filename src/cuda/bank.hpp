@@ -28,7 +28,7 @@ class BankLayout {
     BankView view(const uint8_t* data, int64_t place_bytes) const;
     const float* expert_scales() const { return reinterpret_cast<const float*>(expert_scales_.get()); }
 
-    void send(Uploader& uploader, const Bank& packed, int64_t expert, uint8_t* to) const;
+    static void send(Uploader& uploader, const Bank& packed, int64_t expert, uint8_t* to);
     /// For experts that have been sent, each so many bytes after the last.
     void retile(const Gpu& gpu, const uint8_t* from, int64_t from_stride, uint8_t* to, int64_t to_stride, int64_t count,
                 runtime::Stream stream) const;

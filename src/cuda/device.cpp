@@ -180,8 +180,8 @@ class Device final : public gpu::Device, public std::enable_shared_from_this<Dev
             return std::static_pointer_cast<const Resident>(bank.resident);
         }
         const std::lock_guard lock(loading_);
-        if (!uploader_) uploader_.emplace(host_);
-        return std::make_shared<const Resident>(shared_from_this(), gpu_, *uploader_, bank);
+        Uploader& uploader = uploader_ ? *uploader_ : uploader_.emplace(host_);
+        return std::make_shared<const Resident>(shared_from_this(), gpu_, uploader, bank);
     }
 
     std::string name_;

@@ -74,7 +74,7 @@ HybridExperts::HybridExperts(Hybrid& shared, const gpu::ExpertsSource& source)
 
 void HybridExperts::send_expert(int64_t expert, uint8_t* to) const {
     for (const Part& part : tenant_->parts) {
-        part.layout.send(shared_.uploader, part.packed, expert, to);
+        BankLayout::send(shared_.uploader, part.packed, expert, to);
         to += part.layout.sent_bytes();
     }
 }

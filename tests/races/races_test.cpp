@@ -33,9 +33,9 @@ TEST_F(Races, AreNotBetweenCallsSubmissionsAndExports) {
     const ConstMatrix x = rows_of(problem.x, 128);
     Floats want(problem.x.size());
     layer(x, rows_of(want, 128));
-    std::vector<std::thread> callers;
-    for (int caller = 0; caller < 4; ++caller) {
-        callers.emplace_back([&] {
+    std::vector<std::thread> callers(4);
+    for (std::thread& caller : callers) {
+        caller = std::thread([&] {
             std::vector<uint8_t> mask(6);
             for (int round = 0; round < 6; ++round) {
                 Floats submitted(want.size()), called(want.size());

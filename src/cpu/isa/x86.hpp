@@ -21,7 +21,8 @@ MOEQ_INLINE Vector opaque(Vector value) {
 MOEQ_INLINE void vpxor(__m256i& cleared) { asm volatile("vpxor %x0, %x0, %x0" : "=x"(cleared)); }
 
 // GCC 12 copies the sum to another register around every use of these two intrinsics.
-MOEQ_INLINE void vpdpbusd(__m512i& sum, const __m512i& codes, const __m512i& x) {
+template <class Zmm>  // or Clang checks the operands in paths that have no such registers
+MOEQ_INLINE void vpdpbusd(Zmm& sum, const Zmm& codes, const Zmm& x) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));
 }
 MOEQ_INLINE void vpdpbusd(__m256i& sum, const __m256i& codes, const __m256i& x) {

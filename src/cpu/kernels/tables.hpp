@@ -55,12 +55,12 @@ struct Tables<Isa, format::List<F...>> {
     }
 
     /// A template, so that it is only instantiated where it is used.
-    template <class Own = Isa>
+    template <class Own>
     static constexpr PackKernel kPackers[] = {
         {pack_blocks<Own, KernelsOf<F>>, pack_panel<Own, KernelsOf<F>>, unpack_rows<Own, KernelsOf<F>>}...};
 
     static constexpr CommonKernels common() {
-        return {kPackers<>, Rows::combine, Rows::store_row, Ceilings<Isa>::read};
+        return {kPackers<Isa>, Rows::combine, Rows::store_row, Ceilings<Isa>::read};
     }
 };
 
