@@ -56,6 +56,25 @@ def _nvfp4(weight):
     return parts, values * parts["weight_scale"].float().repeat_interleave(16, 1) / parts["weight_global_scale"]
 
 
+def _gptq_or_awq(method):
+    """From their formulas, with zero points of 8 and groups of 32."""
+
+    def words(nibbles, order):
+        return (nibbles.unflatten(-1, (-1, 8))[..., order] << torch.arange(0, 32, 4)).sum(-1).int()
+
+    def quantize(weight):
+        scales = (weight.unflatten(1, (-1, 32)).abs().amax(-1) / 7).half()
+        spread = scales.float().repeat_interleave(32, 1)
+        codes, zeros = (weight / spread).round().long() + 8, torch.full(scales.T.shape, 8)
+        if method == "awq":
+            parts = {"qweight": words(codes.T, [0, 2, 4, 6, 1, 3, 5, 7]), "qzeros": words(zeros, list(range(8)))}
+        else:
+            parts = {"qweight": words(codes, list(range(8))).T, "qzeros": words(zeros - 1, list(range(8)))}
+        return parts | {"scales": scales.T}, (codes - 8) * spread
+
+    return {"quant_method": method, "bits": 4, "group_size": 32}, "int4", quantize
+
+
 # The quantization_config, moeq's format, and a function from a matrix to its tensors and what they decode to.
 QUANTIZERS = {
     "fp8": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8_block", _fp8_blocks),
@@ -64,4 +83,6 @@ QUANTIZERS = {
     "mxfp4": _compressed("mxfp4_hf", "MXFP4A16"),
     "nvfp4": ({"quant_method": "compressed-tensors"}, "nvfp4_hf", _nvfp4),
     "int4": _compressed("int4", "W4A16", group_size=32),
+    "gptq": _gptq_or_awq("gptq"),
+    "awq": _gptq_or_awq("awq"),
 }

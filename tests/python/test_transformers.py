@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import families
 import moeq
@@ -84,6 +85,21 @@ def test_a_quantized_release_matches_its_own_librarys_decoding(tmp_path, kind):
     assert relative_l2(logits(loaded), want) < 1e-5
     with pytest.raises(ValueError, match="does not requantize"):
         from_pretrained(tmp_path, "q4_0")
+
+
+def test_gpt_oss_runs_from_its_mxfp4_blocks(tmp_path):
+    model = families.build("gpt_oss")
+    model.save_pretrained(tmp_path)
+    stored = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    for name, parameter in model.named_parameters():
+        if name.endswith("_proj"):
+            experts, cols, rows = stored.pop(name).shape
+            blocks = stored[name + "_blocks"] = torch.randint(256, (experts, rows, cols // 32, 16), dtype=torch.uint8)
+            scales = stored[name + "_scales"] = torch.randint(121, 124, blocks.shape[:-1], dtype=torch.uint8)
+            parameter.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+    save_file(stored, tmp_path / "model.safetensors")
+    edit_config(tmp_path, lambda saved: saved.update(quantization_config={"quant_method": "mxfp4"}))
+    assert relative_l2(logits(from_pretrained(tmp_path, precision="f32")), logits(model)) < 1e-5
 
 
 GGUF_FAMILIES = ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "granitemoeshared", "gpt_oss"]
