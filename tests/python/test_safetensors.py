@@ -71,7 +71,7 @@ def assert_decodes(folder, decoded, format, rtol=0):
                 relative_l2(moeq.Experts(*ours.values(), precision=precision, repack=repack)(X, ids, shares), want)
                 < limit
             )
-    assert np.array_equal(checkpoint.layer(0)(X), checkpoint.layer(0, repack=False, batch_invariant=True)(X))
+    assert np.array_equal(*(checkpoint.layer(0, repack=repack, batch_invariant=True)(X) for repack in (True, False)))
 
 
 def random_fp8(*shape):
