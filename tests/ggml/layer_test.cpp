@@ -7,6 +7,7 @@
 #include <map>
 
 #include "host.hpp"
+#include "moeq/context.hpp"
 #include "validation/reference.hpp"
 
 namespace moeq::test {
@@ -224,8 +225,9 @@ std::vector<Form> forms() {
 class Forms : public testing::TestWithParam<Form> {};
 
 TEST_P(Forms, MatchGgmlAndFuseWhereTheyCan) {
-    // ggml's GELU comes from a table of f16.
-    for (const auto& [type, limit] : {std::pair(GGML_TYPE_F32, 5e-4), {GGML_TYPE_Q4_1, 2e-2}}) {
+    // ggml's GELU comes from a table of f16. In tiles, activations are bf16 even beside f32 weights.
+    const double float_limit = Context().isa() == std::string_view("amx") ? 6e-3 : 5e-4;
+    for (const auto& [type, limit] : {std::pair(GGML_TYPE_F32, float_limit), {GGML_TYPE_Q4_1, 2e-2}}) {
         for (const Place place : {Place::packed, Place::host}) {
             Backends backends;
             Layer reference(GetParam(), type, Place::dequantized), layer(GetParam(), type, place);
