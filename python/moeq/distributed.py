@@ -15,7 +15,7 @@ from moeq._context import integer
 
 __all__ = ["Experts", "share"]
 
-_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+_TYPES = tuple(moeq.torch._FLOATS)
 _BAD_ARGUMENTS = -1
 
 

@@ -8,13 +8,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar
 
-import ml_dtypes
 import torch
 from torch import Tensor
 
 import moeq
+from moeq._arrays import BFLOAT16
 
 __all__ = ["Experts", "Linear"]
+
+_FLOATS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
 class _Handle:
@@ -85,20 +87,20 @@ _define(
 
 
 def _argument(tensor: Tensor, device: str) -> Any:
-    """For an operator on a CPU, a NumPy view, which takes a fraction of DLPack's time."""
+    """For an operator on a CPU, a NumPy view, which takes half of DLPack's time."""
     tensor = tensor.detach()
     if device != "cpu":
         return tensor.contiguous()
     tensor = tensor.cpu()
     if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return tensor.view(torch.int16).numpy().view(BFLOAT16)
     return tensor.numpy(force=True)
 
 
 def _call(
     operator: moeq.Experts | moeq.Linear, shape: tuple[int, ...], x: Tensor, *others: Tensor | None, **keywords: Any
 ) -> Tensor:
-    if x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+    if x.dtype not in _FLOATS:
         raise ValueError(f"x holds {x.dtype}, and must hold float32, float16 or bfloat16")
     device = operator.device
     y = torch.empty(shape, dtype=x.dtype, device="cpu" if device == "cpu" else x.device)

@@ -46,14 +46,11 @@ class _Model:
     alive: ClassVar[weakref.WeakValueDictionary[tuple[Path, int], _Model]] = weakref.WeakValueDictionary()
 
     def __init__(self, path: Path, top_k: int) -> None:
-        if path.is_dir() and not any(path.glob("*.safetensors")):
-            files = sorted(file for file in path.glob("*.gguf") if not file.name.startswith("mmproj"))
-            path = files[0] if files else path
-            self.checkpoint = moeq.Checkpoint(path)
-            if len(files) > len(self.checkpoint.files):
-                raise ValueError(f"{path.parent} holds several GGUF models: give one's file as weight_path")
-        else:
-            self.checkpoint = moeq.Checkpoint(path)
+        in_gguf = path.is_dir() and not any(path.glob("*.safetensors"))
+        files = sorted(file for file in path.glob("*.gguf") if not file.name.startswith("mmproj")) if in_gguf else []
+        self.checkpoint = moeq.Checkpoint(files[0] if files else path)
+        if len(files) > len(self.checkpoint.files):
+            raise ValueError(f"{path} holds several GGUF models: give one's file as weight_path")
         self.buffers, self.exporter = Buffers(top_k), ThreadPoolExecutor(1, "moeq-export")
         self.wrappers: weakref.WeakSet[KTMoEWrapper] = weakref.WeakSet()
 

@@ -12,6 +12,7 @@ import moeq
 import moeq.torch
 from moeq._context import Options, core_options
 from moeq._quantize import Formats
+from moeq.torch import _FLOATS
 from moeq.transformers._activation import find_activation
 from moeq.transformers._modules import Site, find_sites
 
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 Model = TypeVar("Model", bound=torch.nn.Module)
-
-_FLOATS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 
 
 def _tensors(site: Site, suffix: str = "") -> list[Tensor | None]:

@@ -15,6 +15,7 @@ import torch
 import transformers
 
 import moeq
+from moeq.torch import _FLOATS
 
 
 def locate(name: str | os.PathLike[str], gguf_file: str | None, hub: dict[str, Any], weights: bool = True) -> Path:
@@ -82,6 +83,8 @@ def class_for(config: Any) -> Any:
 
 def stored_dtype(config: Any, checkpoint: moeq.Checkpoint) -> Any:
     """The config's, or else that of the embeddings."""
-    embeddings = [checkpoint.tensor(name).format for name in checkpoint.tensor_names if "embed_tokens.w" in name]
-    in_files = {"bf16": torch.bfloat16, "f16": torch.float16}.get("".join(embeddings[:1]), torch.float32)
+    stored = next(
+        (checkpoint.tensor(name).format for name in checkpoint.tensor_names if "embed_tokens.w" in name), None
+    )
+    in_files = next((dtype for dtype, format in _FLOATS.items() if format == stored), torch.float32)
     return config.dtype or config.get_text_config(decoder=True).dtype or in_files

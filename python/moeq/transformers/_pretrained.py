@@ -91,7 +91,7 @@ def from_pretrained(
     else:
         settings = settings if config is None else locate(config, None, {**hub, "revision": None}, weights=False)
         config = read_json(settings / "config.json", transformers.AutoConfig)
-    config.update({name: keywords.pop(name) for name in list(keywords) if name in config.to_dict()})
+    config.update({name: keywords.pop(name) for name in keywords.keys() & config.to_dict().keys()})
     for part in (config, config.get_text_config(decoder=True)):
         vars(part).pop("quantization_config", None)  # which moeq undoes or runs
 
