@@ -10,6 +10,8 @@ option(MOEQ_NUMA "Place weights and threads on NUMA nodes, with hwloc" ${is_linu
 option(MOEQ_CUDA "Build the CUDA back end" OFF)
 set(MOEQ_CUDA_ARCHITECTURES "80;89;90a;120f;90-ptx" CACHE STRING "GPUs to compile for; N-ptx serves later ones too")
 option(MOEQ_EMULATE_CUDA "With the tests, also run the CUDA kernels on the host" OFF)
+option(MOEQ_METAL "Build the Metal back end, on a Mac" OFF)
+option(MOEQ_EMULATE_METAL "With the tests, also run the Metal kernels on the host" OFF)
 set(MOEQ_EMULATE_X86 "" CACHE STRING "With the tests, emulate the x86 paths that this -march lacks, such as native")
 option(MOEQ_TEST_RACES "With the tests, also run the threaded code under ThreadSanitizer" OFF)
 set(MOEQ_GOOGLETEST "" CACHE PATH "GoogleTest's source, for a cross build; empty uses the installed library")

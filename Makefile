@@ -15,9 +15,10 @@ GCC_OPENMP_HEADER = --extra-arg=-idirafter$(shell g++ -print-file-name=include) 
 CUDA_HEADERS = $(addprefix --extra-arg=-isystem,$(TOOLKIT)/include $(TOOLKIT)/include/cccl \
 	$(wildcard $(CURDIR)/.venv/lib/*/site-packages/cutlass_library/source/include))
 C_FILES = $(shell find bench cli examples include integrations python src tests -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu')
+METAL_FILES = $(wildcard src/metal/kernels/*.metal src/metal/apple/*.mm)
 ARM_FILES = $(wildcard src/cpu/paths/neon*.cpp)
 
-.PHONY: build ggml-plugin demo deps venv nvcc dev test test-arm sanitize lint format bench gpu-check gpu-kit clean
+.PHONY: build ggml-plugin demo deps venv nvcc dev test test-arm sanitize lint format bench gpu-check gpu-kit metal-check clean
 
 build: deps
 	cmake --preset release $(CONFIGURE_FLAGS)
@@ -82,7 +83,7 @@ sanitize: venv
 # Kernels are linted as the emulation compiles them, as C++.
 lint: venv nvcc
 	@scripts/install-packages.sh $(ARM_PACKAGES)
-	$(BIN)/clang-format --dry-run -Werror $(C_FILES)
+	@$(BIN)/clang-format --dry-run -Werror $(C_FILES) $(METAL_FILES)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -94,7 +95,7 @@ lint: venv nvcc
 	$(if $(GGML),$(BIN)/clang-tidy --quiet bench/peer_layer.cpp -- -std=c++20 -isystem $(GGML))
 
 format: venv
-	$(BIN)/clang-format -i $(C_FILES)
+	@$(BIN)/clang-format -i $(C_FILES) $(METAL_FILES)
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 
@@ -115,6 +116,9 @@ gpu-kit: venv
 		cut -c2- | tar -C / --no-recursion -cT - | tar -xC gpu-kit
 	$(BIN)/pip install --quiet --no-compile --target gpu-kit/python --python-version $(KIT_PYTHON) --only-binary :all: \
 		--no-deps iniconfig ml_dtypes packaging pluggy pygments pytest
+
+metal-check:
+	scripts/metal-check.sh
 
 clean:
 	rm -rf build dist gpu-kit

@@ -35,6 +35,7 @@ class Timer {
     Timer(Workload& workload, const Context& context, int64_t tokens)
         : workload_(workload),
           gpu_(context.state().gpu.get()),
+          on_gpu_(on_gpu(context)),
           tokens_(tokens),
           x_(context, {validation::gaussian((tokens + kSpareTokens) * workload.inputs, rng_).data(),
                        tokens + kSpareTokens, workload.inputs}),
@@ -44,7 +45,7 @@ class Timer {
 
     /// The sample with the median time.
     Sample measure(double seconds, size_t fewest) {
-        // On a GPU calls follow each other with no wait between them, as a model's layers do.
+        // On a stream calls follow each other with no wait between them, as a model's layers do.
         const int64_t calls = round_up(int64_t{gpu_ == nullptr ? 1 : (tokens_ < 512 ? 16 : 4)}, workload_.timed_layers);
         std::vector<Sample> samples;
         const Clock::time_point start = Clock::now();
@@ -69,17 +70,18 @@ class Timer {
             sample.operations += share * static_cast<double>(call.operations);
         }
         const Clock::time_point start = Clock::now();
-        for (const Call& call : calls) call.run({.times = gpu_ == nullptr ? &sample.stages : nullptr});
+        for (const Call& call : calls) call.run({.times = on_gpu_ ? nullptr : &sample.stages});
         if (gpu_ != nullptr) gpu_->wait(nullptr);
         sample.seconds = share * std::chrono::duration<double>(Clock::now() - start).count();
         // Timing a GPU's stages keeps them from overlapping, so it is done apart.
-        for (size_t i = 0; i < calls.size() && gpu_ != nullptr; ++i) calls[i].run({.times = &sample.stages});
+        for (size_t i = 0; i < calls.size() && on_gpu_; ++i) calls[i].run({.times = &sample.stages});
         for (const auto& stage : kStages) sample.stages.*stage.value *= share;
         return sample;
     }
 
     Workload& workload_;
-    const gpu::Device* gpu_;
+    const gpu::Device* gpu_;  // if it has streams
+    bool on_gpu_;
     int64_t tokens_;
     validation::Rng rng_{3};
     Placed x_;
@@ -170,9 +172,9 @@ Report bench(const BenchArguments& arguments) {
         results.push_back(result);
     }
 
-    const auto& gpu = context.state().gpu;
+    const auto& gpu = context.state().multiplier;
     const std::string arithmetic =
-        gpu ? ""
+        gpu ? (context.state().gpu ? "" : " (by the CPU, so the GPU may pass it)")
             : fmt::format(", int8 {:.0f} GOP/s, {}f32 {:.0f} GFLOP/s", ceilings.int8_gops,
                           ceilings.bf16_gflops != 0 ? fmt::format("bf16 {:.0f} GFLOP/s, ", ceilings.bf16_gflops) : "",
                           ceilings.f32_gflops);

@@ -63,6 +63,7 @@ Ceilings CeilingMeter::measure(int trials) const {
         device.path.common->read(buffer_.data() + worker * share_, share_);
         return share_;
     });
+    if (context_.state().multiplier) return {read, 0, 0, 0};
     return {read, spin(cpu::kInt8), spin(cpu::kBf16), spin(cpu::kFloat)};
 }
 

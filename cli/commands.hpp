@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "moeq/moeq.hpp"
+#include "support/probe.hpp"
 
 namespace moeq::cli {
 
@@ -27,17 +28,10 @@ struct OperatorFlags {
     bool no_repack = false;
     std::optional<int64_t> vram_budget;
     int64_t stream_tokens = 0;
+    std::string tile;  ///< "32" or "32x64": tokens, and weight rows.
 
-    Options options() const {
-        const ContextOptions wanted{.threads = threads,
-                                    .device = device,
-                                    .partitions = partitions,
-                                    .isa = isa,
-                                    .vram_budget = vram_budget,
-                                    .stream_tokens = stream_tokens};
-        return {vram_budget ? Context(wanted) : Context::shared(wanted), parse_precision(precision),
-                parse_kernel(kernel), batch_invariant, !no_repack};
-    }
+    /// With a sink, the context is the caller's own.
+    Options options(const decltype(Probe::sink)& sink = {}) const;
 };
 
 inline bool on_gpu(const Context& context) { return context.device() != std::string_view("cpu"); }
@@ -63,6 +57,8 @@ struct VerifyArguments {
     std::vector<int> layers;
     std::vector<std::string> formats;
     int tokens = 32;
+    std::string dump;
+    std::string compare;
     OperatorFlags flags;
 };
 
@@ -76,6 +72,12 @@ struct BenchArguments {
     double skew = 0;
     double seconds = 0.7;
     bool paced = false;
+    std::string against;
+    std::string against_tile;
+    int rounds = 9;
+    /// For a contest: this program, and the words that make another time the same workload.
+    std::string program;
+    std::vector<std::string> words;
     OperatorFlags flags;
 };
 
@@ -89,6 +91,8 @@ Report inspect(const std::string& file);
 Report run(const RunArguments& arguments);
 Report verify(const VerifyArguments& arguments);
 Report bench(const BenchArguments& arguments);
+/// `bench` with another build or tile to race.
+Report contest(const BenchArguments& arguments);
 /// Becomes the program, or throws.
 [[noreturn]] void exec(const ExecArguments& arguments);
 

@@ -3,6 +3,7 @@
 #include "commands.hpp"
 #include "formats/registry.hpp"
 #include "shapes.hpp"
+#include "support/errors.hpp"
 #include "support/system.hpp"
 #include "terminal.hpp"
 
@@ -37,6 +38,9 @@ Report info() {
     Json json = {
         {"version", version()}, {"cpu", cpu},     {"threads", context.threads()}, {"partitions", context.partitions()},
         {"isa", context.isa()}, {"isas", isas()}, {"devices", devices()},         {"formats", Json::array()}};
+    const std::string metal = concat(supports(Format(), "metal") ? "built" : "not in this build (MOEQ_METAL)",
+                                     "; it has not yet run on Apple hardware");
+    json["metal"] = metal;
     std::vector<std::vector<std::string>> table = {{"format", "block", "bits/weight"}};
     for (const Format format : formats()) {
         json["formats"].push_back(describe(format));
@@ -49,10 +53,12 @@ Report info() {
                                       {"experts", shape.experts},
                                       {"top_k", shape.top_k}};
     }
-    return {json,
-            fmt::format("moeq {}\ncpu      {}\nthreads  {}\nnodes    {}\npaths    {} (using {})\ndevices  {}\n\n{}",
-                        version(), cpu, context.threads(), context.partitions(), fmt::join(isas(), ", "), context.isa(),
-                        fmt::join(devices(), ", "), format_table(table))};
+    return {
+        json,
+        fmt::format(
+            "moeq {}\ncpu      {}\nthreads  {}\nnodes    {}\npaths    {} (using {})\ndevices  {}\nmetal    {}\n\n{}",
+            version(), cpu, context.threads(), context.partitions(), fmt::join(isas(), ", "), context.isa(),
+            fmt::join(devices(), ", "), metal, format_table(table))};
 }
 
 }  // namespace moeq::cli

@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <cstdio>
 #include <functional>
+#include <set>
 
 #include "commands.hpp"
 #include "shapes.hpp"
@@ -36,7 +37,7 @@ CLI::Option* as_list(CLI::Option* option) { return option->delimiter(',')->allow
 void add_operator_flags(CLI::App& command, OperatorFlags& flags) {
     add_number(command, "--threads", flags.threads, "Threads (default: the physical cores allowed)");
     add_number(command, "--partitions", flags.partitions, "Slices of each matrix (default: one for each NUMA node)");
-    command.add_option("--device", flags.device, "cpu, cuda or cuda:N")->capture_default_str();
+    command.add_option("--device", flags.device, "cpu, cuda, cuda:N or metal")->capture_default_str();
     command
         .add_option("--vram-budget", flags.vram_budget,
                     "GPU memory for experts, such as 8GiB; the others run on the CPU")
@@ -47,6 +48,7 @@ void add_operator_flags(CLI::App& command, OperatorFlags& flags) {
     command.add_option("--precision", flags.precision, "auto, int8, f32, bf16, f16, fp8, mxfp4 or nvfp4")
         ->capture_default_str();
     command.add_option("--kernel", flags.kernel, "auto, matvec or gemm")->capture_default_str();
+    command.add_option("--tile", flags.tile, "For tuning: the TOKENS or TOKENSxROWS that a GEMM takes together");
     command.add_flag("--batch-invariant", flags.batch_invariant, "Give a token the same bits in any batch");
     command.add_flag("--no-repack", flags.no_repack, "Compute from the source bytes, with no packed copy");
 }
@@ -68,6 +70,11 @@ void add_verify(CLI::App& command, VerifyArguments& arguments) {
         ->check(CLI::Range(1, kMostTokens))
         ->capture_default_str();
     add_operator_flags(command, arguments.flags);
+    // A budget divides the work between CPU and GPU by timing, so its stages differ from run to run.
+    command.add_option("--dump", arguments.dump, "Write plans, intermediates and outputs to this folder")
+        ->excludes("--vram-budget");
+    command.add_option("--compare", arguments.compare, "Compare them bit for bit with another build's dump")
+        ->excludes("--vram-budget");
 }
 
 void add_bench(CLI::App& command, BenchArguments& arguments) {
@@ -88,7 +95,26 @@ void add_bench(CLI::App& command, BenchArguments& arguments) {
     command.add_flag("--paced", arguments.paced,
                      "Take turns with another program: read a token count from each line of input (0 for the "
                      "ceilings) and answer with a line of JSON");
+    command.add_option("--against", arguments.against, "Take turns with this other build of moeq")->excludes("--paced");
+    command.add_option("--against-tile", arguments.against_tile, "Take turns with another --tile")->excludes("--paced");
+    add_number(command, "--rounds", arguments.rounds, "Turns that each gets at each token count")
+        ->check(CLI::Range(1, 1000))
+        ->capture_default_str();
     add_operator_flags(command, arguments.flags);
+}
+
+/// What was given to `bench`, but for the options that a contest sets itself.
+std::vector<std::string> workload_words(const CLI::App& command) {
+    const std::set<std::string> own = {"--against", "--against-tile", "--json", "--rounds", "--seconds", "--tile"};
+    std::vector<std::string> words, file;
+    for (const CLI::Option* option : command.get_options()) {
+        if (own.contains(option->get_name())) continue;
+        for (const std::string& value : option->results()) {
+            option->get_positional() ? void(file = {"--", value}) : words.push_back(option->get_name() + "=" + value);
+        }
+    }
+    words.insert(words.end(), file.begin(), file.end());
+    return words;
 }
 
 /// The words that are moeq's own. After `exec` and its options the rest is another program's, and no parser may touch
@@ -126,7 +152,13 @@ int execute(int argc, char** argv) {
         ->required();
     add_run(*add_command("run", "Run one layer on an array", [&] { return run(to_run); }), to_run);
     add_verify(*add_command("verify", "Compare with float64", [&] { return verify(to_verify); }), to_verify);
-    add_bench(*add_command("bench", "Time a layer", [&] { return bench(to_bench); }), to_bench);
+    const auto bench_or_contest = [&] {
+        if (to_bench.against.empty() && to_bench.against_tile.empty()) return bench(to_bench);
+        to_bench.program = argv[0];
+        to_bench.words = workload_words(*app.get_subcommand("bench"));
+        return contest(to_bench);
+    };
+    add_bench(*add_command("bench", "Time a layer", bench_or_contest), to_bench);
     const int own_words = count_own_words(argc, argv);
     ExecArguments to_exec{.plugin = {}, .command = argv + own_words};
     app.add_subcommand("exec", "Start a llama.cpp program with the plug-in: exec -- llama-server -m model.gguf")

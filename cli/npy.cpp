@@ -1,17 +1,15 @@
 #include "npy.hpp"
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <charconv>
 #include <cstring>
-#include <fstream>
 #include <regex>
 
 #include "checkpoint/mapped_file.hpp"
 #include "support/arithmetic.hpp"
+#include "whole_file.hpp"
 
 namespace moeq::cli {
 namespace {
@@ -118,25 +116,9 @@ void write_npy(const fs::path& path, const Array& array) {
                                      size_of(array.dtype), fmt::join(array.shape, ", "));
     header.resize(round_up(header.size() + 11, 64) - 11, ' ');
     header += '\n';
-
-    // Renaming would replace a device or a link, not write to it.
-    std::error_code error;
-    const bool in_place = fs::is_other(fs::status(path, error));
-    const fs::path target = fs::is_symlink(path, error) && !in_place ? fs::weakly_canonical(path, error) : path;
-    const fs::path written = in_place ? target : fs::path(target).concat(concat(".", getpid(), ".part"));
-    std::ofstream out(written, std::ios::binary);
-    out << kMagic << '\1' << '\0' << static_cast<char>(header.size() & 255) << static_cast<char>(header.size() >> 8)
-        << header;
-    out.write(reinterpret_cast<const char*>(array.data.data()), std::ssize(array.data));
-    out.close();
-    error.assign(out ? 0 : errno, std::generic_category());
-    if (!error && !in_place) fs::rename(written, target, error);
-    if (error) {
-        std::error_code ignored;
-        if (!in_place) fs::remove(written, ignored);
-        throw Error(Status::io, concat("cannot write ", printable(path.native()), ": ", error.message()),
-                    error.value());
-    }
+    header.insert(
+        0, concat(kMagic, '\1', '\0', static_cast<char>(header.size() & 255), static_cast<char>(header.size() >> 8)));
+    write_whole_file(path, {std::as_bytes(std::span(header)), array.data});
 }
 
 }  // namespace moeq::cli

@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
+#include <map>
+#include <utility>
 
 #include "commands.hpp"
+#include "dumps.hpp"
 #include "support/names.hpp"
 #include "terminal.hpp"
 #include "validation/reference.hpp"
@@ -71,7 +74,13 @@ std::vector<OperatorFlags> settings(const OperatorFlags& flags) {
 
 std::string path_of(const OperatorFlags& flags) { return same_name(flags.device, "cpu") ? flags.isa : flags.device; }
 
-/// Compares layers built from one subject with float64, which it computes once for each routing that it sees.
+struct Errors {
+    double exact = 0;
+    /// Against a reference that rounds its operands as the kernels do.
+    double rounded = 0;
+};
+
+/// Compares layers built from one subject with float64, which it computes once for each routing and rounding.
 class Checker {
   public:
     Checker(const LayerWeights& weights, int64_t tokens) : weights_(weights), tokens_(tokens) {
@@ -81,38 +90,54 @@ class Checker {
     }
 
     /// The larger of the errors with all tokens in one call and with one token to a call, which uses other kernels.
-    double error_of(const Layer& layer) {
+    Errors errors_of(const Layer& layer, bool on_gpu, Dumps& dumps) {
         const ConstMatrix x(x_.data(), tokens_, hidden());
         const int64_t top_k = weights_.routing.top_k;
         std::vector<int32_t> ids(tokens_ * top_k);
         std::vector<float> routed(ids.size());
         const ConstMatrix token_ids(token_ids_.data(), tokens_, 1);
         layer.route(x, token_ids, {ids.data(), tokens_, top_k}, {routed.data(), tokens_, top_k});
-        if (ids != ids_) {
-            ids_ = ids;
-            want_ = validation::reference_layer(weights_, x_, ids, token_ids_);
-        }
-        double worst = 0;
+        dumps.add("ids", std::as_bytes(std::span(ids)));
+        dumps.add("weights", std::as_bytes(std::span(routed)));
+        if (std::exchange(ids_, ids) != ids) references_.clear();
+        Errors worst;
         for (const int64_t batch : {tokens_, int64_t{1}}) {
             std::vector<float> got(x_.size(), std::nanf(""));
             const Matrix y(got.data(), tokens_, hidden());
             for (int64_t t = 0; t < tokens_; t += batch)
                 layer(x.slice(t, batch), token_ids.slice(t, batch), y.slice(t, batch));
-            const double error = validation::relative_l2(got, want_);
-            if (std::isnan(error) || error > worst) worst = error;
+            dumps.add("output", std::as_bytes(std::span(got)));
+            // A CPU picks kernels for each expert, and a GPU for the call. An expert's first lines count.
+            const auto explain = [&](int64_t count) {
+                return (on_gpu ? "" : layer.experts().explain(std::min(count, batch)) + "\n") + layer.explain(batch);
+            };
+            keep_worse(worst.exact, validation::relative_l2(got, reference({})));
+            keep_worse(worst.rounded, validation::relative_l2(got, reference(explain)));
         }
         return worst;
     }
 
   private:
+    static void keep_worse(double& worst, double error) { worst = std::isnan(error) || error > worst ? error : worst; }
+
     int64_t hidden() const { return weights_.up.shape.cols; }
+
+    const std::vector<double>& reference(const validation::Explain& explain) {
+        std::vector<validation::Rounding> key;
+        std::istringstream lines(explain ? explain(1) + "\n" + explain(tokens_) : "");
+        for (std::string line; std::getline(lines, line);) key.push_back(validation::rounding_in(line));
+        if (std::ranges::count(key, validation::Rounding()) == std::ssize(key)) key.clear();
+        std::vector<double>& values = references_[key];
+        if (values.empty()) values = validation::reference_layer(weights_, x_, ids_, token_ids_, explain);
+        return values;
+    }
 
     const LayerWeights& weights_;
     int64_t tokens_;
     std::vector<float> x_;
     std::vector<int32_t> token_ids_;
     std::vector<int32_t> ids_;
-    std::vector<double> want_;
+    std::map<std::vector<validation::Rounding>, std::vector<double>> references_;
 };
 
 }  // namespace
@@ -121,39 +146,64 @@ Report verify(const VerifyArguments& arguments) {
     const std::vector<OperatorFlags> all_settings = settings(arguments.flags);
     const std::vector<Subject> all_subjects = subjects(arguments);
     const char* kind = arguments.file ? "layer" : "format";
-    std::vector<std::vector<std::string>> table = {{kind}};
-    for (const OperatorFlags& flags : all_settings) table[0].push_back(path_of(flags) + " " + flags.precision);
+    Dumps dumps(arguments.dump, arguments.compare);
+    const auto sink = [&](const char* stage, std::span<const std::byte> bytes) { dumps.add(stage, bytes); };
+    std::vector<Options> all_options;
+    std::vector<std::vector<std::string>> exact_table = {{kind}};
+    for (const OperatorFlags& flags : all_settings) {
+        all_options.push_back(dumps.wanted() ? flags.options(sink) : flags.options());
+        exact_table[0].push_back(path_of(flags) + " " + flags.precision);
+    }
+    std::vector<std::vector<std::string>> rounded_table = exact_table;
 
     const Progress progress;
     Json checks = Json::array();
+    std::string differences;
     int failures = 0;
     for (const Subject& subject : all_subjects) {
-        progress.show(concat("verifying ", kind, " ", subject.name), table.size() - 1, all_subjects.size());
+        progress.show(concat("verifying ", kind, " ", subject.name), exact_table.size() - 1, all_subjects.size());
         Checker checker(subject.weights, arguments.tokens);
-        table.push_back({subject.name});
-        for (const OperatorFlags& flags : all_settings) {
-            const Layer layer = subject.build(flags.options());
+        exact_table.push_back({subject.name});
+        rounded_table.push_back({subject.name});
+        for (size_t i = 0; i < all_settings.size(); ++i) {
+            const OperatorFlags& flags = all_settings[i];
+            const Context& context = all_options[i].context;
+            const Layer layer = subject.build(all_options[i]);
             const double tolerance =
                 validation::tolerance(validation::precision_in(layer.explain(1) + layer.explain(arguments.tokens)));
-            const double error = checker.error_of(layer);
-            const bool passed = error <= tolerance;
-            failures += passed ? 0 : 1;
+            const Errors errors = checker.errors_of(layer, on_gpu(context), dumps);
+            const std::string name = concat(subject.name, ".", on_gpu(context) ? context.device() : context.isa(), ".",
+                                            precision_name(all_options[i].precision));
+            const Json different = dumps.finish(name);
+            for (const auto& [stage, how] : different.items()) {
+                differences += concat(name, ": ", stage, " ", how.get<std::string>(), "\n");
+            }
+            const bool accurate = errors.exact <= tolerance;
+            failures += accurate && different.empty() ? 0 : 1;
             Json check = subject.identity;
             check.update({{"device", flags.device},
                           {"isa", flags.isa},
                           {"precision", flags.precision},
-                          {"error", error},
+                          {"error", errors.exact},
+                          {"rounded_error", errors.rounded},
                           {"tolerance", tolerance},
-                          {"passed", passed}});
+                          {"passed", accurate && different.empty()}});
+            if (!arguments.compare.empty()) check["differences"] = different;
             checks.push_back(check);
-            table.back().push_back(fmt::format("{:.1e}{}", error, passed ? "" : " FAILED"));
+            exact_table.back().push_back(fmt::format("{:.1e}{}", errors.exact, accurate ? "" : " FAILED"));
+            rounded_table.back().push_back(fmt::format("{:.1e}", errors.rounded));
         }
     }
+    if (!arguments.compare.empty()) {
+        differences = differences.empty() ? "Every stage has the bits of the dump.\n\n" : differences + "\n";
+    }
     const std::string text = fmt::format(
-        "Relative L2 error against float64, {} tokens. Limits: {:.0e} in int8, {:.0e} in bf16, {:.0e} in f32.\n\n{}\n"
+        "Relative L2 error against float64, {} tokens. Limits: {:.0e} in int8, {:.0e} in bf16 and f16, {:.0e} in f32."
+        "\n\n{}\nThe same, with the reference's operands rounded as the kernel's are.\n\n{}\n{}"
         "verify: {} passed, {} failed\n",
         arguments.tokens, validation::tolerance(Precision::int8), validation::tolerance(Precision::bf16),
-        validation::tolerance(Precision::f32), format_table(table), std::ssize(checks) - failures, failures);
+        validation::tolerance(Precision::f32), format_table(exact_table), format_table(rounded_table), differences,
+        std::ssize(checks) - failures, failures);
     return {{{"tokens", arguments.tokens}, {"checks", checks}, {"passed", failures == 0}}, text, failures == 0};
 }
 

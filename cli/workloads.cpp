@@ -171,7 +171,8 @@ class ModelLayers : public Workload {
     /// Evenly spaced layers, since the first and the last are often in better formats.
     static std::vector<int> sample(const Checkpoint& model) {
         const std::vector<int>& all = model.moe_layers();
-        const int64_t count = std::min(std::ssize(all), ceil_div(kPastTheCache, model.weights(all[0]).packed_bytes()));
+        const int64_t count =
+            std::min<int64_t>(std::ssize(all), ceil_div(kPastTheCache, model.weights(all[0]).packed_bytes()));
         std::vector<int> numbers(count);
         for (int64_t i = 0; i < count; ++i) numbers[i] = all[(2 * i + 1) * std::ssize(all) / (2 * count)];
         return numbers;

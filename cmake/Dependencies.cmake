@@ -24,6 +24,13 @@ if(MOEQ_CUDA)
     find_package(CUDAToolkit 12.9 REQUIRED)
 endif()
 
+if(MOEQ_METAL)
+    if(NOT APPLE)
+        message(FATAL_ERROR "MOEQ_METAL needs a Mac. MOEQ_EMULATE_METAL tests the kernels anywhere.")
+    endif()
+    enable_language(OBJCXX)
+endif()
+
 if(MOEQ_BUILD_CLI)
     foreach(package CLI11 fmt)
         find_package(${package} CONFIG QUIET)

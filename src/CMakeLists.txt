@@ -94,6 +94,11 @@ foreach(target moeq_paths moeq_objects)
 endforeach()
 set(objects $<TARGET_OBJECTS:moeq_paths> $<TARGET_OBJECTS:moeq_objects>)
 
+foreach(stub no_cuda no_metal)
+    add_library(moeq_${stub} OBJECT gpu/${stub}.cpp)
+    target_include_directories(moeq_${stub} PRIVATE ${PROJECT_SOURCE_DIR}/include .)
+endforeach()
+
 if(MOEQ_CUDA OR MOEQ_EMULATE_CUDA)
     add_subdirectory(cuda)
 endif()
@@ -102,9 +107,17 @@ if(MOEQ_CUDA)
     # Static, and it finds the driver only when asked for a GPU, so the library loads on any machine.
     set(back_end_libraries CUDA::cudart_static)
 else()
-    add_library(moeq_no_cuda OBJECT gpu/no_cuda.cpp)
-    target_include_directories(moeq_no_cuda PRIVATE ${PROJECT_SOURCE_DIR}/include .)
     set(back_end $<TARGET_OBJECTS:moeq_no_cuda>)
+endif()
+
+if(MOEQ_METAL OR MOEQ_EMULATE_METAL)
+    add_subdirectory(metal)
+endif()
+if(MOEQ_METAL)
+    list(APPEND back_end $<TARGET_OBJECTS:moeq_metal_host> $<TARGET_OBJECTS:moeq_metal_runtime>)
+    list(APPEND back_end_libraries "-framework Metal" "-framework Foundation")
+else()
+    list(APPEND back_end $<TARGET_OBJECTS:moeq_no_metal>)
 endif()
 
 # What is installed.

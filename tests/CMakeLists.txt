@@ -19,9 +19,12 @@ add_library(moeq_shared_suites OBJECT cpp/expert_map_test.cpp cpp/hard_inputs_te
                                       cpp/router_test.cpp)
 target_link_libraries(moeq_shared_suites PUBLIC moeq_test_settings)
 
+# What runs on every CPU path, and on Metal.
+add_library(moeq_product_suites OBJECT cpp/experts_test.cpp cpp/linear_test.cpp)
+target_link_libraries(moeq_product_suites PUBLIC moeq_test_settings)
+
 # What runs on every CPU path.
-add_library(moeq_path_suites OBJECT cpp/experts_test.cpp cpp/export_test.cpp cpp/formats_test.cpp cpp/linear_test.cpp
-                                    cpp/paths.cpp)
+add_library(moeq_path_suites OBJECT cpp/export_test.cpp cpp/formats_test.cpp cpp/paths.cpp)
 target_link_libraries(moeq_path_suites PUBLIC moeq_test_settings)
 
 add_executable(moeq_tests
@@ -33,7 +36,7 @@ add_executable(moeq_tests
     cpp/submit_test.cpp
     cpp/system_test.cpp
 )
-target_link_libraries(moeq_tests PRIVATE moeq_shared_suites moeq_path_suites moeq_internal)
+target_link_libraries(moeq_tests PRIVATE moeq_shared_suites moeq_product_suites moeq_path_suites moeq_internal)
 target_compile_definitions(moeq_tests PRIVATE MOEQ_NUMA=$<BOOL:${MOEQ_NUMA}>)
 # The list of paths depends on the machine that runs the tests.
 gtest_discover_tests(moeq_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES DISCOVERY_TIMEOUT 60)
@@ -48,6 +51,10 @@ endif()
 
 if(MOEQ_CUDA OR MOEQ_EMULATE_CUDA)
     add_subdirectory(cuda)
+endif()
+
+if(MOEQ_METAL OR MOEQ_EMULATE_METAL)
+    add_subdirectory(metal)
 endif()
 
 if(MOEQ_GGML_PLUGIN)

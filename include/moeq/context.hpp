@@ -20,7 +20,7 @@ using Executor = std::function<void(int workers, void (*work)(void* job, int wor
 struct ContextOptions {
     /// 0: the physical cores that affinity and the cgroup quota allow.
     int threads = 0;
-    /// "cpu", "cuda" or "cuda:N".
+    /// "cpu", "cuda", "cuda:N" or "metal".
     std::string device = "cpu";
     /// Slices of each matrix, each with its own memory and threads. 0: one for each NUMA node.
     int partitions = 0;
@@ -77,7 +77,7 @@ class MOEQ_API Context {
 MOEQ_API const char* version();
 /// The CPU paths that this machine can run, best first.
 MOEQ_API std::vector<std::string> isas();
-/// The devices that this build finds on this machine: "cpu", then "cuda:0" and so on.
+/// The devices that this build finds on this machine: "cpu", then "cuda:0" and so on, or "metal".
 MOEQ_API std::vector<std::string> devices();
 /// Whether this build has kernels for the format on the device.
 MOEQ_API bool supports(Format format, std::string_view device = "cpu");

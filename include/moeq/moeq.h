@@ -115,7 +115,7 @@ typedef struct moeq_context_options {
     size_t size;
     int32_t threads;    /* 0: the physical cores allowed */
     int32_t partitions; /* 0: one for each NUMA node */
-    const char* device; /* "cpu" or null, "cuda", "cuda:N" */
+    const char* device; /* "cpu" or null, "cuda", "cuda:N", "metal" */
     const char* isa;    /* null: MOEQ_ISA, or the best */
     /* Null for OpenMP. Otherwise it calls work(job, i) once for each i below workers, and returns when all have. */
     void (*executor)(void* executor_data, int workers, void (*work)(void* job, int worker), void* job);

@@ -49,7 +49,7 @@ struct StageTimes {
 
 /// What every call takes.
 struct CallOptions {
-    /// A `cudaStream_t`. The CPU has none.
+    /// A `cudaStream_t`. Other devices have none.
     void* stream = nullptr;
     /// If set, the call adds its times here, and waits for a GPU to do so.
     StageTimes* times = nullptr;

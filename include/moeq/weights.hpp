@@ -117,7 +117,7 @@ struct MOEQ_API Weights {
     void dequantize(int64_t expert, int64_t first_row, std::span<float> out) const;
     /// The memory that `pack` would take.
     int64_t packed_bytes() const;
-    /// The result is on the context's GPU, if it has one and no budget.
+    /// The result is on the context's CUDA device, if it has one and no budget.
     PackedWeights pack(const Context& context = {}, const PackOptions& options = {}) const;
 };
 

@@ -172,8 +172,9 @@ def core_options(options: Options) -> _core.Options:
 def stream_handle(device: str, stream: Any, *arrays: Any) -> int:
     """The stream for a call with these arrays: the one given, or else the one that their library is using."""
     on_gpu = [array for array in arrays if is_on_gpu(array)]
-    if on_gpu and device == "cpu":
-        raise ValueError('an array is on a GPU, and the operator on the CPU: build it with device="cuda"')
+    if on_gpu and not device.startswith("cuda"):
+        where = "the CPU" if device == "cpu" else device
+        raise ValueError(f'an array is on a GPU, and the operator on {where}: build it with device="cuda"')
     if stream is None:
         return (current_stream(on_gpu[0]) or 0) if on_gpu else 0
     return abs(integer(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)), "stream", 65))

@@ -87,9 +87,9 @@ _define(
 
 
 def _argument(tensor: Tensor, device: str) -> Any:
-    """For an operator on a CPU, a NumPy view, which takes half of DLPack's time."""
+    """For an operator that reads the host's memory, a NumPy view, which takes half of DLPack's time."""
     tensor = tensor.detach()
-    if device != "cpu":
+    if device.startswith("cuda"):
         return tensor.contiguous()
     tensor = tensor.cpu()
     if tensor.dtype == torch.bfloat16:
@@ -103,7 +103,7 @@ def _call(
     if x.dtype not in _FLOATS:
         raise ValueError(f"x holds {x.dtype}, and must hold float32, float16 or bfloat16")
     device = operator.device
-    y = torch.empty(shape, dtype=x.dtype, device="cpu" if device == "cpu" else x.device)
+    y = torch.empty(shape, dtype=x.dtype, device=x.device if device.startswith("cuda") else "cpu")
     arguments = [None if tensor is None else _argument(tensor, device) for tensor in (x, *others)]
     operator(*arguments, out=_argument(y, device), **keywords)
     return y.to(x.device)

@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <numeric>
 #include <span>
 
 #include "cpu/projection.hpp"
+#include "support/errors.hpp"
 #include "support/scratch.hpp"
 
 namespace moeq::cpu {
@@ -44,6 +46,12 @@ struct RunLimit {
         const auto most = static_cast<int>(std::clamp<int64_t>(tiles, 1, kLongestRun / tile)) * tile;
         if (most < longest) *this = {most, tile};
     }
+    /// Lets the probe overrule the cache.
+    RunLimit as_probed(const Probe& probe) const {
+        require(probe.tile_tokens <= kLongestRun && (probe.tile_rows == 0 || probe.tile_rows == kPanelRows),
+                "a CPU tile has up to ", kLongestRun, " tokens, and ", kPanelRows, " rows");
+        return probe.tile_tokens == 0 ? *this : RunLimit{probe.tile_tokens, std::gcd(probe.tile_tokens, multiple)};
+    }
 };
 
 /// Cuts each expert's rows into runs.
@@ -80,11 +88,10 @@ class Runs {
     int64_t count_ = 0;
 };
 
-/// How many of `tokens` go through one parallel region, so that scratch stays bounded. The chunks come out even.
-inline int64_t chunk_tokens(int64_t tokens, int64_t scratch_per_token) {
-    constexpr int64_t kScratchBytes = 96 << 20;
-    constexpr int64_t kMostTokens = 2048;
-    const int64_t most = std::clamp<int64_t>(kScratchBytes / scratch_per_token, 1, kMostTokens);
+/// How many of `tokens` go through at once, so that scratch stays bounded. The chunks come out even.
+inline int64_t chunk_tokens(int64_t tokens, int64_t scratch_per_token, int64_t scratch_bytes = 96 << 20,
+                            int64_t most_tokens = 2048) {
+    const int64_t most = std::clamp<int64_t>(scratch_bytes / scratch_per_token, 1, most_tokens);
     return tokens == 0 ? 1 : ceil_div(tokens, ceil_div(tokens, most));
 }
 

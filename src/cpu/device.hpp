@@ -6,6 +6,7 @@
 #include "cpu/path.hpp"
 #include "cpu/team.hpp"
 #include "moeq/context.hpp"
+#include "support/probe.hpp"
 #include "support/scratch.hpp"
 
 namespace moeq::cpu {
@@ -17,6 +18,7 @@ struct Device {
     Executor executor;
     int threads = team.threads();
     ScratchPool scratch = {};
+    Probe probe = {};
 
     /// The workers worth starting for this many tasks.
     int workers_for(int64_t tasks) const { return static_cast<int>(std::clamp<int64_t>(tasks, 1, threads)); }

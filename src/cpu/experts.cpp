@@ -53,7 +53,7 @@ class ExpertsRegion {
           slots_per_token_(static_cast<int32_t>(assignment.slots / x.rows)),
           inputs_(inputs_of(layer, x, assignment.slots)),
           intermediate_stride_(intermediate_stride(layer)),
-          runs_(assignment, run_limit(layer)),
+          runs_(assignment, run_limit(layer).as_probed(device.probe)),
           up_panels_(layer.up.bank().panels()),
           down_panels_(layer.down.bank().panels()),
           schedule_(device.team, {x.rows, assignment.slots, up_panels_, down_panels_, intermediate_stride_,
@@ -62,6 +62,7 @@ class ExpertsRegion {
     void run(Stopwatch& watch) {
         const ScratchPool::Lease lease(device_.scratch, [&](Carver& carver) { carve(carver); });
         runs_.cut();
+        if (device_.probe.sink) std::memset(intermediate_, 0, assignment_.slots * intermediate_stride_);
         if (schedule_.gate_apart()) std::uninitialized_value_construct_n(half_done_, runs_.size() * up_panels_);
         const int workers = schedule_.start(runs_.size(), layer_.down.rounding() != Precision::f32);
         watch.lap(&StageTimes::plan);
@@ -70,6 +71,10 @@ class ExpertsRegion {
         watch.lap(&StageTimes::quantize, prepared);
         watch.lap(&StageTimes::gate_up, std::max(prepared, schedule_.gate_up.finished_at()));
         watch.lap(&StageTimes::down);
+        const std::span<const int32_t> begins = assignment_.expert_begin;
+        device_.probe.record("plan.begins", begins.data(), std::ssize(begins));
+        device_.probe.record("plan.slots", assignment_.slot_of_row, begins.back());
+        device_.probe.record("intermediate", intermediate_, begins.back() * intermediate_stride_);
     }
 
   private:

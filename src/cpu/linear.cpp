@@ -28,7 +28,7 @@ void LinearLayer::run(Device& device, ConstMatrix x, const Assignment& assignmen
         limit.fit(projection);
         panels += projection.bank().panels();
     }
-    Runs runs(assignment, limit);
+    Runs runs(assignment, limit.as_probed(device.probe));
     Phase prepare;
     Phase products;
     const ScratchPool::Lease lease(device.scratch, [&](Carver& carver) {

@@ -22,4 +22,14 @@ std::vector<std::span<const uint8_t>> PanelArray::pieces(int64_t expert) const {
     return all;
 }
 
+Pages PanelArray::in_one_piece() const {
+    if (slices_.size() == 1) return slices_[0];
+    Pages whole(bytes_, "packed weights");
+    uint8_t* to = whole.data();
+    for (int64_t expert = 0; expert < experts_; ++expert) {
+        for (const std::span piece : pieces(expert)) to = std::ranges::copy(piece, to).out;
+    }
+    return whole;
+}
+
 }  // namespace moeq::cpu

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -24,6 +25,8 @@ class PanelArray {
     }
     /// An expert's panels in order, in a piece for each partition.
     std::vector<std::span<const uint8_t>> pieces(int64_t expert) const;
+    /// As [expert][panel]: the memory itself, or if there are several partitions, a copy.
+    Pages in_one_piece() const;
 
     /// Calls `write(expert, panel, bytes)` for the panels in `numbers`, which count through each expert's in turn. A
     /// panel is written by its own partition's crew, so it is local even where the system refuses to bind memory.

@@ -43,7 +43,7 @@ class ResidentExperts final : public gpu::Experts {
 class Device final : public gpu::Device, public std::enable_shared_from_this<Device> {
   public:
     Device(int index, const ContextOptions& options, const cpu::Device& host)
-        : name_(concat("cuda:", index)), host_{host.path, host.team, host.executor}, gpu_(index) {
+        : name_(concat("cuda:", index)), host_{host.path, host.team, host.executor}, gpu_(index, host.probe) {
         if (options.vram_budget) hybrid_.emplace(gpu_, host_, options);
     }
 

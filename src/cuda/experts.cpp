@@ -64,6 +64,7 @@ void ExpertLayer::run_matvec(Chunk& chunk) const {
     const Stages& stages = chunk.stages;
     const bool fused = gated() && projections_[kGate].matches(projections_[kUp]);
     Matrix gate, hidden, outputs;
+    size_t scratch_bytes = 0;
     const gpu::Scratch scratch = gpu_.scratch.carve(chunk.stream, [&](Carver& carver) {
         const auto take = [&](const Projection& writer) {
             const int64_t stride = sums_bytes(writer) / 4, slots = stages.slots().count;
@@ -72,7 +73,9 @@ void ExpertLayer::run_matvec(Chunk& chunk) const {
         if (gated() && !fused) gate = take(projections_[kGate]);
         hidden = take(projections_[kUp]);
         outputs = take(projections_[kDown]);
+        scratch_bytes = carver.used();
     });
+    gpu_.clear_for_probe(scratch, scratch_bytes, chunk.stream);
 
     MatvecJob job{};
     job.x = chunk.x;
@@ -87,6 +90,7 @@ void ExpertLayer::run_matvec(Chunk& chunk) const {
     job.out = hidden;
     stages.run_matvec(job, chunk.matrices[kUp], fused ? chunk.matrices[kGate] : Placed());
     chunk.timer.lap(&StageTimes::gate_up);
+    gpu_.record("intermediate", hidden.data, hidden.rows * hidden.stride * sizeof(float), chunk.stream);
 
     job = {};
     job.ids_are_ready = true;
@@ -109,6 +113,7 @@ void ExpertLayer::run_gemm(Chunk& chunk) const {
     }
     Tokens inputs{}, hidden{};
     Sums sums[3] = {};
+    size_t scratch_bytes = 0;
     const gpu::Scratch scratch = gpu_.scratch.carve(chunk.stream, [&](Carver& carver) {
         stages.carve_plan(carver, longest_run);
         hidden = stages.carve_tokens(carver, down);
@@ -120,13 +125,17 @@ void ExpertLayer::run_gemm(Chunk& chunk) const {
             sums[role] = Stages::carve_sums(carver, projections_[role], tilings[role], inputs);
         }
         if (later.used() > carver.used()) carver = later;
+        scratch_bytes = carver.used();
     });
+    gpu_.clear_for_probe(scratch, scratch_bytes, chunk.stream);
     const auto multiply = [&](Role role, size_t count, const Tokens& tokens) {
         stages.run_gemm(tilings[role], tokens, {&chunk.matrices[role], count}, {&sums[role], count});
     };
 
     stages.run_plan();
     chunk.timer.lap(&StageTimes::plan);
+    gpu_.record("plan.begins", stages.plan().first_row, up.shape().experts * sizeof(int32_t), chunk.stream);
+    gpu_.record("plan.ranks", stages.plan().rank, stages.slots().count * sizeof(int32_t), chunk.stream);
     ScatterJob scatter{};
     scatter.x = chunk.x;
     stages.run_scatter(scatter, up, inputs);
@@ -142,6 +151,8 @@ void ExpertLayer::run_gemm(Chunk& chunk) const {
     scatter.input_weights = chunk.input_weights;
     stages.run_scatter(scatter, down, hidden);
     chunk.timer.lap(&StageTimes::quantize);
+    const int64_t row_bytes = ceil_div(down.shape().cols, kChunkCols) * token_shape(down.held()).code_bytes;
+    gpu_.record("intermediate", hidden.codes, hidden.rows * row_bytes, chunk.stream);
     multiply(kDown, 1, hidden);
     chunk.timer.lap(&StageTimes::down);
     stages.run_combine(sums[kDown], chunk.output_weights, chunk.base, chunk.y);

@@ -2,12 +2,28 @@
 
 namespace moeq::cuda {
 
-Gpu::Gpu(int index)
+Gpu::Gpu(int index, const Probe& probe)
     : index(index),
       properties(runtime::properties(index)),
       architecture(runtime::architecture_of(runtime::erase(combine_kernel()))),
-      bad_id(runtime::allocate_pinned(sizeof(int32_t), "a flag")) {
+      bad_id(runtime::allocate_pinned(sizeof(int32_t), "a flag")),
+      probe(probe) {
     *bad_id_flag() = 0;
+}
+
+void Gpu::clear_for_probe(const gpu::Scratch& leased, size_t bytes, runtime::Stream stream) const {
+    if (!probe.sink) return;
+    const std::vector<uint8_t> zeros(bytes);
+    runtime::copy(leased.data, zeros.data(), bytes, stream);
+    runtime::wait_for(stream);
+}
+
+void Gpu::record(const char* name, const void* data, size_t bytes, runtime::Stream stream) const {
+    if (!probe.sink) return;
+    std::vector<std::byte> copy(bytes);
+    runtime::copy(copy.data(), data, bytes, stream);
+    runtime::wait_for(stream);
+    probe.sink(name, copy);
 }
 
 runtime::Memory upload(std::span<const std::byte> bytes) {

@@ -3,6 +3,7 @@
 #include "cuda/jobs.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/scratch.hpp"
+#include "support/probe.hpp"
 
 namespace moeq::cuda {
 
@@ -14,8 +15,14 @@ struct Gpu {
     StreamScratch scratch;
     /// In pinned memory, so that the host can look without waiting.
     runtime::Memory bad_id;
+    const Probe& probe;
 
-    explicit Gpu(int index);
+    Gpu(int index, const Probe& probe);
+
+    /// If the probe records: clears scratch, so that its gaps are the same in every run.
+    void clear_for_probe(const gpu::Scratch& leased, size_t bytes, runtime::Stream stream) const;
+    /// If the probe records: waits, and gives it a copy.
+    void record(const char* name, const void* data, size_t bytes, runtime::Stream stream) const;
 
     int32_t* bad_id_flag() const { return reinterpret_cast<int32_t*>(bad_id.get()); }
 

@@ -92,12 +92,19 @@ bool Projection::wants_matvec(const Load& load) const {
 }
 
 int Projection::longest_run(const Load& load) const {
+    const bool has_room = gpu_->properties.shared_bytes_per_block >= 160 << 10;
+    const int wanted = gpu_->probe.tile_tokens;
+    require(gpu_->probe.tile_rows == 0, "on CUDA a tile's rows follow from its tokens");
+    require(wanted == 0 ||
+                (held_ != Held::f32 && (wanted == kShortRun || wanted == 64 || (wanted == kLongestRun && has_room))),
+            "a CUDA tile has 16 or 64 tokens, or 128 with 160 KiB of shared memory; that of f32 is fixed");
+    if (wanted != 0) return wanted;
     if (held_ == Held::f32) return kFloatTile;
     // What nearly all experts stay under if routing is even.
     const double mean = static_cast<double>(load.slots) / static_cast<double>(load.experts);
     const double most = load.experts == 1 ? mean : mean + std::sqrt(mean);
     if (most <= kShortRun) return kShortRun;
-    return most <= 64 || gpu_->properties.shared_bytes_per_block < 160 << 10 ? 64 : kLongestRun;
+    return most <= 64 || !has_room ? 64 : kLongestRun;
 }
 
 Tiling Projection::tiling(const Load& load, int longest_run, int banks) const {

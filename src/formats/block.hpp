@@ -9,8 +9,8 @@
 //   reference(block, col)     one weight, in plain scalar code: the definition that kernels are tested against
 //
 // Kernels decode many rows at once, one row in each vector lane or GPU thread, through an object `b` whose offsets are
-// those of the source block (cpu/kernels/lanes.hpp, cuda/kernels/lane.hpp). Tables are template arguments, so that a
-// GPU can have its own copy. An IntegerFormat is cut into steps of 32 columns, and has:
+// those of the source block (cpu/kernels/lanes.hpp, cuda/kernels/lane.hpp, metal/writer/lane.hpp). Tables are template
+// arguments, so that a GPU can have its own copy. An IntegerFormat is cut into steps of 32 columns, and has:
 //   codes(b, step, quad)      the unsigned codes of 4 of the step's columns, a byte each, up to kMaxCode
 //   scale(b, step, group)     for each kGroupCols of the step's columns: weight = scale * (code - kZero)
 //   bias(b, step, group)      only if kZero is kHasBias: weight = scale * code + bias
@@ -63,6 +63,11 @@ MOEQ_INLINE auto dealt_quad(const auto& b, int offset, int bits, int quad, int t
     const int in_word = quad % (8 / bits);
     const int from = bits == 1 ? in_word % 2 * 4 + in_word / 2 : in_word * bits;
     return b.bits(offset + quad / (8 / bits) * 4, from, bits, to);
+}
+
+/// `?:` on lanes, which is a function so that Metal's lane can overload it.
+MOEQ_INLINE auto either(auto condition, auto where_true, auto where_false) {
+    return condition ? where_true : where_false;
 }
 
 inline constexpr int kNotInGguf = -1;

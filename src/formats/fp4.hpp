@@ -40,7 +40,7 @@ struct MXFP4 : FP4Quant {
     }
     MOEQ_INLINE static auto scale(const auto& b, int /*step*/, int /*group*/) {
         const auto e = b.i8(0) & 255;
-        return b.as_float(e < 2 ? (e + 1) << 21 : (e - 1) << 23);  // the first two are subnormal
+        return b.as_float(either(e < 2, (e + 1) << 21, (e - 1) << 23));  // the first two are subnormal
     }
 };
 
@@ -68,7 +68,7 @@ struct NVFP4 : FP4Quant {
     }
     MOEQ_INLINE static auto scale(const auto& b, int step, int group) {
         const auto code = b.i8(2 * step + group);
-        return b.e4m3_magnitude(code == 0x7F ? 0 : code, -1);
+        return b.e4m3_magnitude(either(code == 0x7F, 0, code), -1);
     }
 };
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// What the operators need from a GPU. They have checked the arguments, and every matrix here is in its memory.
+// What the operators need from a GPU. They have checked the arguments, and every matrix here is where it can read.
 
 #include <functional>
 #include <memory>
@@ -85,15 +85,25 @@ struct RoutingTables {
     int64_t vocabulary;
 };
 
-class Device {
+/// A GPU that runs the products. That is all for one that shares the host's memory: the CPU routes.
+class Multiplier {
   public:
-    virtual ~Device() = default;
+    virtual ~Multiplier() = default;
 
     /// "cuda:0"
     virtual const std::string& name() const = 0;
     /// Its maker's name for it.
     virtual const std::string& model() const = 0;
     virtual int64_t scratch_bytes() const = 0;
+
+    virtual std::unique_ptr<const Experts> make_experts(const ExpertsSource& source) = 0;
+    virtual std::unique_ptr<const Linear> make_linear(std::span<const std::shared_ptr<const Bank>> banks,
+                                                      const Options& options) = 0;
+};
+
+/// A GPU with memory and streams of its own, which does all of a layer there.
+class Device : public Multiplier {
+  public:
     virtual bool take_bad_id_flag() = 0;
     /// Null if there is no budget.
     virtual Placement* placement() = 0;
@@ -111,9 +121,6 @@ class Device {
     virtual Scratch routing_scratch(size_t bytes, void* stream) = 0;
 
     virtual std::shared_ptr<const Resident> make_resident(const Bank& packed) = 0;
-    virtual std::unique_ptr<const Experts> make_experts(const ExpertsSource& source) = 0;
-    virtual std::unique_ptr<const Linear> make_linear(std::span<const std::shared_ptr<const Bank>> banks,
-                                                      const Options& options) = 0;
 
     /// `bias` stands for that of the configuration. With `ids_are_given`, only the weights are written.
     virtual void route(const RouterConfig& config, const float* bias, const ConstMatrix& logits, const Matrix& ids,
@@ -129,12 +136,16 @@ class Device {
     virtual void quantize(const ConstMatrix& x, Precision precision, QuantizedActivations& out) = 0;
 };
 
-// The build links one definition of these: the CUDA back end's, or that of gpu/no_cuda.cpp.
+// The build links one definition of these: a back end's, or that of gpu/no_cuda.cpp or gpu/no_metal.cpp.
 
 bool cuda_is_built();
 /// 0 if there is no driver.
 int cuda_device_count();
 /// `host` is the context's CPU.
 std::shared_ptr<Device> open_cuda(int index, const ContextOptions& options, const cpu::Device& host);
+
+bool metal_is_built();
+bool has_metal_device();
+std::shared_ptr<Multiplier> open_metal(const cpu::Device& host);
 
 }  // namespace moeq::gpu

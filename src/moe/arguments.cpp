@@ -88,7 +88,7 @@ void check_options(const Options& options) {
             static_cast<int>(options.precision), " is unknown");
     require(options.kernel >= Kernel::automatic && options.kernel <= Kernel::gemm, "kernel ",
             static_cast<int>(options.kernel), " is unknown");
-    if (!options.repack && options.context.state().gpu)
+    if (!options.repack && options.context.state().multiplier)
         fail(Status::unsupported, "repack is off, and a GPU needs its own copy");
 }
 

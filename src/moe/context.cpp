@@ -50,8 +50,8 @@ int resolve_threads(const ContextOptions& options) {
     require(options.partitions >= 0 && options.partitions <= kMaxPartitions, "partitions must be from 1 to ",
             kMaxPartitions, ", or 0 for the default, not ", options.partitions);
     const DeviceKind kind = parse_device(options.device).kind;
-    if (kind == DeviceKind::metal) fail(Status::unsupported, "device ", quote(options.device), " is not in this build");
     require(!options.vram_budget || kind != DeviceKind::cpu, "vram_budget is set, and the device is the CPU");
+    require(!options.vram_budget || kind != DeviceKind::metal, "vram_budget is set, and Metal shares the CPU's memory");
     require(options.vram_budget.value_or(0) >= 0 && options.stream_tokens >= 0,
             "vram_budget and stream_tokens must not be negative");
     require(options.vram_budget || options.stream_tokens == 0, "stream_tokens is set, and there is no vram_budget");
@@ -79,7 +79,12 @@ Context::Context() : Context(shared({})) {}
 Context::Context(const ContextOptions& options)
     : state_(new State{.cpu{cpu::choose_path(options.isa), make_team(options), options.executor}}) {
     if (const DeviceName name = parse_device(options.device); name.kind == DeviceKind::cuda) {
-        state_->gpu = gpu::open_cuda(name.index, options, state_->cpu);
+        state_->multiplier = state_->gpu = gpu::open_cuda(name.index, options, state_->cpu);
+    } else if (name.kind == DeviceKind::metal) {
+        state_->multiplier = gpu::open_metal(state_->cpu);
+        ContextOptions on_cpu = options;
+        on_cpu.device = "cpu";
+        state_->for_routing.emplace(on_cpu);
     }
 }
 
@@ -99,13 +104,13 @@ int Context::threads() const { return state_->cpu.threads; }
 
 int Context::partitions() const { return state_->cpu.team.partitions(); }
 
-const char* Context::device() const { return state_->gpu ? state_->gpu->name().c_str() : "cpu"; }
+const char* Context::device() const { return state_->multiplier ? state_->multiplier->name().c_str() : "cpu"; }
 
 const char* Context::isa() const { return state_->cpu.path.name; }
 
 int64_t Context::scratch_bytes() const {
     return static_cast<int64_t>(state_->cpu.scratch.bytes() + state_->plans.bytes() + state_->routing.bytes()) +
-           (state_->gpu ? state_->gpu->scratch_bytes() : 0);
+           (state_->multiplier ? state_->multiplier->scratch_bytes() : 0);
 }
 
 bool Context::take_bad_id_flag() const { return state_->gpu && state_->gpu->take_bad_id_flag(); }
@@ -130,12 +135,13 @@ std::vector<std::string> devices() {
     std::vector<std::string> names = {"cpu"};
     for (int index = 0, count = gpu::cuda_device_count(); index < count; ++index)
         names.push_back(concat("cuda:", index));
+    if (gpu::has_metal_device()) names.emplace_back("metal");
     return names;
 }
 
 bool supports(Format format, std::string_view device) {
     const DeviceKind kind = parse_device(device).kind;
-    if (kind != DeviceKind::cpu) return kind == DeviceKind::cuda && gpu::cuda_is_built();
+    if (kind != DeviceKind::cpu) return kind == DeviceKind::cuda ? gpu::cuda_is_built() : gpu::metal_is_built();
     return cpu::product_kernel(cpu::choose_path(""), cpu::kFloat, format.info()) != nullptr;
 }
 

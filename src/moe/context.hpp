@@ -14,7 +14,9 @@ struct Context::State {
     cpu::Device cpu;
     ScratchPool plans = {};
     ScratchPool routing = {};
-    std::shared_ptr<gpu::Device> gpu = {};  ///< Null on the CPU.
+    std::shared_ptr<gpu::Multiplier> multiplier = {};  ///< Null on the CPU.
+    std::shared_ptr<gpu::Device> gpu = {};             ///< The same, if it has memory of its own.
+    std::optional<Context> for_routing = {};           ///< The CPU, if it has not.
     SubmissionQueue queue = {};
 
     /// Queues `run(call)`, with the mask as it is now.

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "support/errors.hpp"
+#include "moe/arguments.hpp"
 
 namespace moeq {
 
@@ -30,6 +30,15 @@ void ExpertMap::check_mask(std::span<const uint8_t> mask) const {
 
 void ExpertMap::write_masked(std::span<const uint8_t> mask, int32_t* table) const {
     for (int64_t id = 0; id < ids_; ++id) table[id] = mask[id] != 0 ? -1 : (*this)[id];
+}
+
+std::vector<int32_t> ExpertMap::apply(const ConstMatrix& ids, std::span<const uint8_t> mask) const {
+    std::vector<int32_t> experts(ids.rows * ids.cols);
+    for (int64_t slot = 0; slot < std::ssize(experts); ++slot) {
+        const int64_t id = integer_at(ids, slot / ids.cols, slot % ids.cols);
+        experts[slot] = id < 0 || (!mask.empty() && mask[id] != 0) ? -1 : (*this)[id];
+    }
+    return experts;
 }
 
 }  // namespace moeq

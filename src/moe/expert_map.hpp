@@ -4,6 +4,8 @@
 #include <span>
 #include <vector>
 
+#include "moeq/matrix.hpp"
+
 namespace moeq {
 
 /// The rows of [experts, ...] that belong to some experts. Empty stays empty.
@@ -37,6 +39,8 @@ class ExpertMap {
     void check_mask(std::span<const uint8_t> mask) const;
     /// Writes the table, with -1 for the ids that the mask has.
     void write_masked(std::span<const uint8_t> mask, int32_t* table) const;
+    /// The expert of each slot, or -1. The ids and the mask must have passed their checks.
+    std::vector<int32_t> apply(const ConstMatrix& ids, std::span<const uint8_t> mask) const;
 
   private:
     int64_t ids_;

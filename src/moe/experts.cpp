@@ -90,7 +90,11 @@ struct Experts::State {
     /// The ids of a call, after the map and the mask. `masked` must last until the staging has finished.
     ConstMatrix ids_on_gpu(Staging& staging, const ConstMatrix& ids, const CallOptions& call,
                            std::vector<int32_t>& masked) const {
-        if ((call.mask.empty() && !table_on_gpu) || ids.rows == 0 || ids.cols == 0) return ids;
+        if ((call.mask.empty() && map.table().empty()) || ids.rows == 0 || ids.cols == 0) return ids;
+        if (!context.state().gpu) {
+            masked = map.apply(ids, call.mask);
+            return {masked.data(), ids.rows, ids.cols};
+        }
         ConstMatrix table(table_on_gpu.get(), DType::i32, 1, map.ids());
         if (!call.mask.empty()) {
             masked.resize(map.ids());
@@ -125,19 +129,18 @@ Experts::Experts(const std::optional<Operand>& gate, const Operand& up, const Op
         if (!kept.empty()) *bias = biases.emplace_back(select_experts(*bias, up_shape.experts, kept));
     }
     gpu::ExpertsSource source{gate ? bank(*gate) : nullptr, bank(up), bank(down), held, options, {}};
+    gpu::Multiplier* multiplier = options.context.state().multiplier.get();
     gpu::Device* gpu = options.context.state().gpu.get();
     // A single expert gets every token, so it has no need to compete for the budget.
-    if (gpu == nullptr || (gpu->placement() != nullptr && up_shape.experts > 1)) {
+    if (multiplier == nullptr || (gpu != nullptr && gpu->placement() != nullptr && up_shape.experts > 1)) {
         source.on_cpu = [&context = options.context.state(), &layer = state->on_cpu.emplace(make_cpu_layer(source))](
                             const ConstMatrix& x, const ConstMatrix& ids, const ConstMatrix& weights, const Matrix& y) {
             run_on_cpu(context, layer, ExpertMap(layer.up.shape().experts), nullptr, x, ids, weights, y, {},
                        Stopwatch(nullptr));
         };
     }
-    if (gpu != nullptr) {
-        state->on_gpu = gpu->make_experts(source);
-        state->table_on_gpu = gpu->upload(std::as_bytes(state->map.table()));
-    }
+    if (multiplier != nullptr) state->on_gpu = multiplier->make_experts(source);
+    if (gpu != nullptr) state->table_on_gpu = gpu->upload(std::as_bytes(state->map.table()));
     state_ = state;
 }
 

@@ -40,6 +40,7 @@ struct Builder {
     Linear logits(const Weights& source) const {
         Options exact = options;
         exact.precision = Precision::f32;
+        exact.context = options.context.state().for_routing.value_or(options.context);
         return Linear(load(source), exact);
     }
     Experts experts(const auto& weights, const ExpertsConfig& config) const {
@@ -136,10 +137,9 @@ struct Layer::State {
     int64_t vocabulary() const { return std::ssize(token_experts) / top_k(); }
     int64_t chunk_tokens(int64_t tokens) const {
         const int64_t bytes = 4 * (experts.num_experts() + 2 * top_k() + (shared ? 2 * experts.hidden_size() : 0));
-        if (gpu == nullptr) return cpu::chunk_tokens(tokens, bytes);
+        if (!context.state().multiplier) return cpu::chunk_tokens(tokens, bytes);
         // Every chunk reads all the weights, which costs a GPU more than it saves in scratch.
-        constexpr int64_t kScratchBytes = 512 << 20;
-        return tokens == 0 ? 1 : ceil_div(tokens, ceil_div(tokens, std::max<int64_t>(kScratchBytes / bytes, 1)));
+        return cpu::chunk_tokens(tokens, bytes, 512 << 20, INT64_MAX);
     }
 
     /// `token_ids` is null if the caller gave none.

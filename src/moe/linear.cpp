@@ -27,7 +27,7 @@ struct LinearState {
         std::vector<std::shared_ptr<const Bank>> banks;
         for (const Operand& operand : operands)
             shapes.push_back(banks.emplace_back(make_bank(operand, options))->shape);
-        if (const auto& gpu = context.state().gpu) {
+        if (const auto& gpu = context.state().multiplier) {
             on_gpu = gpu->make_linear(banks, options);
         } else {
             for (const auto& bank : banks) layer.projections.push_back(make_projection(bank, options));

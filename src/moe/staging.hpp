@@ -7,8 +7,8 @@
 
 namespace moeq {
 
-/// Brings the arguments of one call to a GPU, if they are not there, and its results back. With no GPU it does nothing.
-/// Matrices must have passed their checks.
+/// Brings the arguments of one call to a GPU, if they are not there, and its results back. With no GPU, or one that
+/// shares the host's memory, it does nothing. Matrices must have passed their checks.
 class Staging {
   public:
     Staging(const gpu::Device* device, const CallOptions& call);

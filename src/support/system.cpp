@@ -3,6 +3,9 @@
 #include <omp.h>
 #include <sched.h>
 #include <unistd.h>
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+#endif
 
 #include <algorithm>
 #include <fstream>
@@ -59,6 +62,11 @@ std::vector<fs::path> cgroup_folders(const fs::path& root, const std::string& co
 }  // namespace
 
 std::string cpu_name() {
+#ifdef __APPLE__
+    char name[256] = {};
+    size_t size = sizeof name - 1;
+    if (sysctlbyname("machdep.cpu.brand_string", name, &size, nullptr, 0) == 0) return name;
+#endif
     std::ifstream in("/proc/cpuinfo");
     for (std::string line; std::getline(in, line);) {
         if (line.starts_with("model name")) return line.substr(line.find(": ") + 2);

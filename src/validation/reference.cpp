@@ -4,8 +4,10 @@
 #include <cmath>
 #include <functional>
 #include <numbers>
+#include <utility>
 
 #include "moe/arguments.hpp"
+#include "quantize/activations.hpp"
 
 namespace moeq::validation {
 namespace {
@@ -24,21 +26,32 @@ double activate(const Activation& activation, double v) {
     return std::min<double>(v, activation.output_limit);
 }
 
+/// `factors` has one for each token, or none.
 std::vector<double> project(const Weights& weights, std::span<const float> bias, int64_t expert,
-                            std::span<const double> x) {
-    std::vector<double> y = reference_product(weights, expert, x);
+                            std::span<const double> x, std::span<const double> factors = {},
+                            const Rounding& rounding = {}) {
+    std::vector<double> y = reference_product(weights, expert, x, rounding);
     const int64_t rows = weights.shape.rows;
-    for (int64_t i = 0; i < std::ssize(y) && !bias.empty(); ++i) y[i] += bias[expert * rows + i % rows];
+    for (int64_t i = 0; i < std::ssize(y); ++i) {
+        y[i] = y[i] * (factors.empty() ? 1 : factors[i / rows]) + (bias.empty() ? 0 : bias[expert * rows + i % rows]);
+    }
     return y;
 }
 
-/// Of a LayerWeights or a SharedExpert.
+/// Of a LayerWeights or a SharedExpert, whose lines in the explanation start with `prefix`.
 std::vector<double> run_expert(const auto& layer, const ExpertsConfig& config, int64_t expert,
-                               std::span<const double> x) {
+                               std::span<const double> x, std::span<const double> factors, const Explain& explain,
+                               const char* prefix) {
+    const std::string lines = explain ? concat("\n", explain(std::ssize(x) / layer.up.shape.cols), "\n") : "";
+    const auto rounding = [&](const char* matrix) {
+        const size_t start = lines.find(concat("\n", prefix, matrix, ": "));
+        if (start == std::string::npos) return Rounding();
+        return rounding_in(std::string_view(lines).substr(start, lines.find('\n', start + 1) - start));
+    };
     const Activation& activation = config.activation;
-    std::vector<double> h = project(layer.up, config.up_bias, expert, x);
+    std::vector<double> h = project(layer.up, config.up_bias, expert, x, factors, rounding("up"));
     if (layer.gate) {
-        const std::vector<double> gate = project(*layer.gate, config.gate_bias, expert, x);
+        const std::vector<double> gate = project(*layer.gate, config.gate_bias, expert, x, factors, rounding("gate"));
         for (size_t i = 0; i < h.size(); ++i) {
             const double up = std::clamp<double>(h[i], -activation.up_limit, activation.up_limit);
             h[i] = activate(activation, gate[i]) * (up + activation.up_offset);
@@ -46,7 +59,7 @@ std::vector<double> run_expert(const auto& layer, const ExpertsConfig& config, i
     } else {
         for (double& value : h) value = activate(activation, value);
     }
-    return project(layer.down, config.down_bias, expert, h);
+    return project(layer.down, config.down_bias, expert, h, {}, rounding("down"));
 }
 
 std::vector<double> scores_of(Scoring scoring, std::span<const double> logits) {
@@ -110,6 +123,12 @@ Precision precision_in(std::string_view explanation) {
     return Precision::f32;
 }
 
+Rounding rounding_in(std::string_view line) {
+    const auto has = [&](const char* text) { return line.find(text) != std::string_view::npos; };
+    if (has("metal ")) return {.both = precision_in(line)};
+    return {precision_in(line), has("sm_") && has("bf16,") ? Precision::bf16 : Precision::f32};
+}
+
 double relative_l2(std::span<const float> got, std::span<const double> want) {
     require(got.size() == want.size(), "cannot compare ", got.size(), " values with ", want.size());
     double error = 0;
@@ -121,30 +140,42 @@ double relative_l2(std::span<const float> got, std::span<const double> want) {
     return error == 0 ? 0 : std::sqrt(error / norm);
 }
 
-std::vector<double> reference_product(const Weights& weights, int64_t expert, std::span<const double> x) {
+std::vector<double> reference_product(const Weights& weights, int64_t expert, std::span<const double> exact_x,
+                                      const Rounding& rounding) {
     const int64_t rows = weights.shape.rows;
     const int64_t cols = weights.shape.cols;
-    const int64_t tokens = std::ssize(x) / cols;
+    const int64_t tokens = std::ssize(exact_x) / cols;
+    std::vector<double> x(exact_x.begin(), exact_x.end());
+    for (int64_t t = 0; t < tokens && rounding != Rounding(); ++t) {
+        std::vector<float> token(&x[t * cols], &x[t * cols] + cols);
+        round_activations(rounding.activations, token.data(), cols);
+        round_activations(rounding.both, token.data(), cols);
+        std::ranges::copy(token, &x[t * cols]);
+    }
+    // Kernels apply an expert's scale to their sums, so it has no part in the rounding.
+    Weights unscaled = weights;
+    const std::span<const float> scales = std::exchange(unscaled.expert_scales, {});
     std::vector<double> y(tokens * rows);
     constexpr int64_t kRowsAtOnce = 32;
     std::vector<float> decoded(kRowsAtOnce * cols);
     for (int64_t r = 0; r < rows; ++r) {
         if (r % kRowsAtOnce == 0) {
-            weights.dequantize(expert, r, std::span(decoded).first(std::min(kRowsAtOnce, rows - r) * cols));
+            unscaled.dequantize(expert, r, std::span(decoded).first(std::min(kRowsAtOnce, rows - r) * cols));
         }
-        const float* row = &decoded[r % kRowsAtOnce * cols];
+        float* row = &decoded[r % kRowsAtOnce * cols];
+        round_activations(rounding.both, row, cols);
         for (int64_t t = 0; t < tokens; ++t) {
             double sum = 0;
 #pragma omp simd reduction(+ : sum) simdlen(8)
             for (int64_t c = 0; c < cols; ++c) sum += row[c] * x[t * cols + c];
-            y[t * rows + r] = sum;
+            y[t * rows + r] = scales.empty() ? sum : sum * scales[expert];
         }
     }
     return y;
 }
 
 std::vector<double> reference_experts(const LayerWeights& layer, std::span<const float> x, std::span<const int32_t> ids,
-                                      std::span<const double> weights) {
+                                      std::span<const double> weights, const Explain& explain) {
     const int64_t hidden = layer.up.shape.cols;
     const bool before = layer.experts.weight_before_expert;
     std::vector<double> y(x.size());
@@ -152,16 +183,15 @@ std::vector<double> reference_experts(const LayerWeights& layer, std::span<const
     const int64_t slots = std::ssize(ids) / (std::ssize(x) / hidden);
     for (int32_t expert = 0; expert < layer.up.shape.experts; ++expert) {
         std::vector<int64_t> mine;
-        std::vector<double> inputs;
+        std::vector<double> inputs, factors;
         for (int64_t slot = 0; slot < std::ssize(ids); ++slot) {
             if (ids[slot] != expert) continue;
             mine.push_back(slot);
-            for (const float value : x.subspan(slot / slots * hidden, hidden)) {
-                inputs.push_back(value * (before ? weights[slot] : 1));
-            }
+            std::ranges::copy(x.subspan(slot / slots * hidden, hidden), std::back_inserter(inputs));
+            if (before) factors.push_back(weights[slot]);
         }
         if (mine.empty()) continue;
-        const std::vector<double> outputs = run_expert(layer, layer.experts, expert, inputs);
+        const std::vector<double> outputs = run_expert(layer, layer.experts, expert, inputs, factors, explain, "");
         for (int64_t i = 0; i < std::ssize(outputs); ++i) {
             const int64_t slot = mine[i / hidden];
             y[slot / slots * hidden + i % hidden] += outputs[i] * (before ? 1 : weights[slot]);
@@ -201,12 +231,12 @@ std::vector<double> reference_routing(const LayerWeights& layer, std::span<const
 }
 
 std::vector<double> reference_layer(const LayerWeights& layer, std::span<const float> x, std::span<const int32_t> ids,
-                                    std::span<const int32_t> token_ids) {
-    std::vector<double> y = reference_experts(layer, x, ids, reference_routing(layer, x, ids, token_ids));
+                                    std::span<const int32_t> token_ids, const Explain& explain) {
+    std::vector<double> y = reference_experts(layer, x, ids, reference_routing(layer, x, ids, token_ids), explain);
     if (!layer.shared) return y;
     const SharedExpert& shared = *layer.shared;
     const std::vector<double> inputs(x.begin(), x.end());
-    const std::vector<double> outputs = run_expert(shared, {shared.activation}, 0, inputs);
+    const std::vector<double> outputs = run_expert(shared, {shared.activation}, 0, inputs, {}, explain, "shared ");
     const auto logits = shared.output_gate ? reference_product(*shared.output_gate, 0, inputs) : std::vector<double>();
     for (size_t i = 0; i < y.size(); ++i) {
         y[i] += outputs[i] / (logits.empty() ? 1 : 1 + std::exp(-logits[i / layer.up.shape.cols]));

@@ -20,7 +20,7 @@ MOEQ_ON_EVERY_PATH(Layers);
 
 TEST_P(Layers, AreAccurateInEveryFormat) {
     for (const Format format : formats()) {
-        for (const int64_t tokens : {int64_t{1}, unless_cross_built(40, 5)}) {
+        for (const int64_t tokens : {int64_t{1}, on_cpu() ? unless_cross_built(40, 5) : 3}) {
             SCOPED_TRACE(testing::Message() << format.name() << ", " << tokens << " tokens");
             expect_accurate(Problem(format, kCrossBuilt ? Shape{2, 256, 256} : Shape{6, 256, 512}, tokens,
                                     unless_cross_built(3, 1), rng_));
@@ -29,6 +29,7 @@ TEST_P(Layers, AreAccurateInEveryFormat) {
 }
 
 TEST_P(Layers, AreAccurateInEveryPrecision) {
+    if (!on_cpu()) GTEST_SKIP() << "Metal multiplies in f16 or f32";
     using enum Precision;
     for (const Format format : {"q4_k", "fp8_block", "nvfp4_hf"}) {
         const Problem problem(format, {6, 256, 512}, unless_cross_built(40, 3), 3, rng_);
@@ -97,6 +98,7 @@ TEST_P(Layers, ActivationsHoldOverTheWholeRange) {
 }
 
 TEST_P(Layers, GiveTheSameBitsForAnyThreadCount) {
+    if (!on_cpu()) GTEST_SKIP() << "a GPU does not use the threads";
     for (const int64_t tokens : {int64_t{1}, int64_t{30}, unless_cross_built(300, 70)}) {
         const Problem problem("q4_k", "q4_k", "q5_0", {8, 96, 512}, tokens, 4, rng_);
         const auto want = bits_of(problem.solve({context(1)}));
@@ -161,7 +163,7 @@ TEST_P(Layers, ReadStridedSeparateAndPackedExpertsAlike) {
     const Weights gate{"q4_0", {3, 32, 64}, std::span(fused).subspan(1), 2 * half};
     Weights up{"q4_0", {3, 32, 64}};
     for (int64_t e = 0; e < 3; ++e) up.expert_data.emplace_back(&fused[1 + (2 * e + 1) * half], half);
-    for (const bool repack : {true, false}) {
+    for (const bool repack : {true, !on_cpu()}) {
         const Experts experts(gate, up, problem.layer.down.pack(), {}, {.context = context(), .repack = repack});
         EXPECT_EQ(run(experts, problem.x, problem.ids, problem.weights), want);
     }

@@ -44,8 +44,6 @@ std::vector<T> times(const std::vector<T>& part, int64_t count) {
 
 class HardInputs : public OnEveryPath {
   protected:
-    static bool on_cpu() { return context().device() == std::string("cpu"); }
-
     /// Calls `check(options, tokens)` for every setting, with 1 token and with 64.
     static void for_each_setting(const std::function<void(const Options&, int64_t)>& check, int threads = 2) {
         for (const int64_t tokens : {1, 64}) {
@@ -139,7 +137,7 @@ TEST_P(HardInputs, Int16Saturation) {
         for (const float x : {127.0F, -127.0F}) {
             const auto want =
                 static_cast<float>(validation::reference_product(weights, 0, std::vector<double>(256, x))[0]);
-            // Not all these weights are exact in bf16, which a GPU's tensor cores multiply in.
+            // Not all these weights are exact in bf16, which CUDA's tensor cores multiply in.
             const float in_bf16 = on_cpu() ? want : 256 * x * bf16_to_f32(f32_to_bf16(want / (256 * x)));
             expect_product(weights, Floats(256, x), testing::AnyOf(near(want), near(in_bf16)));
         }
@@ -149,9 +147,8 @@ TEST_P(HardInputs, Int16Saturation) {
 TEST_P(HardInputs, NoCodebookEntrySaturates) {
     for (const Format format : {"iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"}) {
         const Weights weights = random_weights(format, {1, 256, 256}, rng_);
-        const Floats x(256, 127);
-        const Floats y = run(Linear(weights, {context(), Precision::int8, Kernel::matvec}), x);
-        EXPECT_LT(relative_l2(y, validation::reference_product(weights, 0, doubles(x))), 1e-4) << format.name();
+        EXPECT_LT(error_rounded_alike(weights, {context(), Precision::int8, Kernel::matvec}, Floats(256, 127)), 1e-4)
+            << format.name();
     }
 }
 
@@ -208,7 +205,7 @@ TEST_P(HardInputs, EmptySlot) {
 }
 
 TEST_P(HardInputs, OffsetsPast32Bits) {
-    if (GetParam().starts_with("sm_")) GTEST_SKIP() << "too large to emulate: see Stages.OffsetsPast32Bits";
+    if (!on_cpu()) GTEST_SKIP() << "too large to emulate: the tests of the stages have a sparse one";
     constexpr int64_t kSide = 4096, kExperts = 257, kExpertBytes = kSide * kSide;
     void* sparse = mmap(nullptr, kExperts * kExpertBytes, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -219,7 +216,7 @@ TEST_P(HardInputs, OffsetsPast32Bits) {
     const Floats scales(kExperts * 32 * 32, 1);
     const Linear linear(
         Weights{.format = "fp8_block", .shape = {kExperts, kSide, kSide}, .data = bytes, .scales = scales},
-        {.context = context(), .repack = !on_cpu()});
+        {.context = context(), .repack = false});
     for (const int64_t tokens : {int64_t{1}, unless_cross_built(64, 3)}) {
         const Floats x(tokens * kSide, 1);
         const Ids ids = times(Ids{0, 128, 256}, tokens);

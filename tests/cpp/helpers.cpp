@@ -37,6 +37,12 @@ Floats run(const Experts& experts, const Floats& x, const Ids& ids, const Floats
     return y;
 }
 
+double error_rounded_alike(const Weights& weights, const Options& options, const Floats& x) {
+    const Linear linear(weights, options);
+    const auto rounding = validation::rounding_in(linear.explain(std::ssize(x) / weights.shape.cols));
+    return relative_l2(run(linear, x), validation::reference_product(weights, 0, doubles(x), rounding));
+}
+
 Weights repeated(Format format, const Shape& shape, const std::vector<uint8_t>& pattern) {
     auto bytes = std::make_shared<std::vector<std::byte>>(shape.experts * shape.rows * format.row_bytes(shape.cols));
     for (size_t i = 0; i < bytes->size(); ++i) (*bytes)[i] = std::byte{pattern[i % pattern.size()]};

@@ -31,7 +31,7 @@ inline constexpr bool kCrossBuilt = false;
 /// qemu-user takes about 20 ns for a multiply-add of floats, so there the largest problems have fewer tokens.
 constexpr int64_t unless_cross_built(int64_t size, int64_t smaller) { return kCrossBuilt ? smaller : size; }
 
-/// The CPU paths that this machine has or, in the CUDA tests, the kinds of GPU. Each program has its own paths.cpp.
+/// The CPU paths that this machine has or, in a GPU's tests, its kinds. Each program has its own paths.cpp.
 std::vector<std::string> paths();
 
 /// Runs a suite on each.
@@ -41,6 +41,7 @@ class OnEveryPath : public testing::TestWithParam<std::string> {
     static Context context(int threads = 2);
     /// Every precision, kernel family and way of holding the weights.
     static std::vector<Options> every_setting(int threads = 2);
+    static bool on_cpu() { return context().device() == std::string("cpu"); }
 
     Rng rng_{1};
 };
@@ -75,6 +76,9 @@ std::vector<uint32_t> bits_of(std::span<const float> values);
 /// Outputs start as NaN.
 Floats run(const Linear& linear, const Floats& x);
 Floats run(const Experts& experts, const Floats& x, const Ids& ids, const Floats& weights);
+
+/// The error of a product against a reference that rounds as `explain` says that the kernel does.
+double error_rounded_alike(const Weights& weights, const Options& options, const Floats& x);
 
 /// Weights that repeat these bytes, and own them.
 Weights repeated(Format format, const Shape& shape, const std::vector<uint8_t>& pattern);

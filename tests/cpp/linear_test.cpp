@@ -12,15 +12,6 @@ using validation::reference_product;
 class Products : public OnEveryPath {};
 MOEQ_ON_EVERY_PATH(Products);
 
-/// The error against a reference that rounds x to the type that the kernel names.
-double error_rounded_alike(const Weights& weights, const Options& options, Floats x) {
-    const Linear linear(weights, options);
-    const Floats y = run(linear, x);
-    const Precision precision = validation::precision_in(linear.explain(std::ssize(x) / weights.shape.cols));
-    if (precision != Precision::f32) x = quantize_activations(rows_of(x, weights.shape.cols), precision).values;
-    return relative_l2(y, reference_product(weights, 0, doubles(x)));
-}
-
 TEST_P(Products, MatchAReferenceThatRoundsAlikeAtEveryTokenCount) {
     const std::vector<Options> settings = every_setting();
     for (const Format format : formats()) {
@@ -65,6 +56,7 @@ TEST_P(Products, StayAccurateOnVeryLongRows) {
 }
 
 TEST_P(Products, RoundActivationsToEveryPrecision) {
+    if (!on_cpu()) GTEST_SKIP() << "Metal multiplies in f16 or f32";
     using enum Precision;
     const Floats x = gaussian(int64_t{9} * 288, rng_);
     for (const Format format : {"q4_0", "fp8_block", "bf16"}) {
@@ -197,6 +189,7 @@ TEST_P(Products, AGroupEqualsItsMembers) {
 }
 
 TEST_P(Products, ExplainNamesTheKernel) {
+    if (!on_cpu()) GTEST_SKIP() << "these are the names of CPU kernels";
     const Weights q4 = random_weights("q4_0", {1, 32, 32}, rng_);
     const Weights f16 = random_weights("f16", {1, 32, 32}, rng_);
     EXPECT_EQ(Linear(q4, {context()}).explain(1), GetParam() + " matvec q4_0 x int8, packed");

@@ -22,7 +22,7 @@ if(MOEQ_EMULATE_CUDA)
                                        ../emulation/threads.cpp)
     set_source_files_properties(../emulation/tensor_cores.cpp ../emulation/threads.cpp PROPERTIES COMPILE_OPTIONS -O3)
     target_link_libraries(moeq_emulated_tests PRIVATE moeq_cuda_suites moeq_shared_suites moeq_emulated_kernels
-                                                      moeq_cuda_host moeq_core Boost::context)
+                                                      moeq_cuda_host moeq_no_metal moeq_core Boost::context)
     target_link_options(moeq_emulated_tests PRIVATE ${sanitize})
     gtest_discover_tests(moeq_emulated_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES LABELS cuda-emulated)
 endif()

@@ -15,26 +15,6 @@ Floats dequantized(const Weights& weights) {
     return values;
 }
 
-/// The error against a reference that rounds x and the weights as `explain` says that the kernel does.
-double error_rounded_alike(Weights weights, const Options& options, Floats x) {
-    const int64_t cols = weights.shape.cols;
-    const Linear linear(weights, options);
-    const Floats y = run(linear, x);
-    const std::string kernel = linear.explain(std::ssize(x) / cols);
-    const Precision precision = validation::precision_in(kernel);
-    if (precision != Precision::f32) x = quantize_activations(rows_of(x, cols), precision).values;
-    if (kernel.find("bf16,") == std::string::npos) return relative_l2(y, reference_product(weights, 0, doubles(x)));
-
-    const std::span<const float> expert_scales = std::exchange(weights.expert_scales, {});
-    Floats values = dequantized(weights);
-    for (Floats* operand : {&x, &values}) {
-        for (float& value : *operand) value = bf16_to_f32(f32_to_bf16(value));
-    }
-    Weights rounded = f32_weights(weights.shape, values);
-    rounded.expert_scales = expert_scales;
-    return relative_l2(y, reference_product(rounded, 0, doubles(x)));
-}
-
 constexpr double kRoundedAlike = 2e-4;
 
 TEST_P(Products, MatchAReferenceThatRoundsAlikeInEveryFormat) {

@@ -26,7 +26,8 @@ std::vector<T> fetch(const T* from, int64_t count) {
 
 TEST_P(Stages, ThePlanEqualsThatOfTheCpu) {
     const Context opened = context();
-    cuda::Gpu gpu(0);
+    const Probe probe;
+    cuda::Gpu gpu(0, probe);
     for (const auto& [experts, tokens, top_k] : {std::tuple{1, 1, 1}, {7, 33, 3}, {1100, 20, 10}, {3, 4500, 8}}) {
         Ids ids(static_cast<size_t>(tokens) * top_k);
         for (int32_t& id : ids) id = static_cast<int32_t>(rng_() % (experts + 1)) - 1;
@@ -65,7 +66,8 @@ TEST_P(Stages, OffsetsPast32Bits) {
     ASSERT_NE(sparse, MAP_FAILED);
     for (int e = 0; e < 3; ++e) std::memcpy(sparse + e * kApart, bank.view(e).data, bank.layout().place_bytes());
 
-    cuda::Gpu gpu(0);
+    const Probe probe;
+    cuda::Gpu gpu(0, probe);
     const Floats x = gaussian(128, rng_);
     const std::vector<double> want = validation::reference_product(weights, 2, doubles(x));
     const Ids ids = {2};

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "cuda/machine.hpp"
+#include "emulation/copies.hpp"
 #include "emulation/threads.hpp"
 #include "support/errors.hpp"
 #include "support/stopwatch.hpp"
@@ -187,8 +188,14 @@ void launch(const Launch& launch, const Bound& bound) {
             "too much shared memory");
     const auto* first = static_cast<const uint8_t*>(bound.job);
     enqueue(launch.stream, [launch, bound, job = std::vector(first, first + bound.job_bytes)] {
-        emulation::run_grid(static_cast<int>(launch.blocks), launch.threads, launch.shared_bytes,
-                            [&] { bound.call(bound.kernel, job.data()); });
+        emulation::run_grid(
+            static_cast<int>(launch.blocks), launch.threads, launch.shared_bytes,
+            [&] { bound.call(bound.kernel, job.data()); },
+            [] {
+                if (!emulation::block.waited_for_earlier_kernels)
+                    emulation::fault("a block did not wait for the kernel before it");
+                emulation::check_no_copies_are_left();
+            });
     });
 }
 

@@ -7,8 +7,6 @@
 #include <cstring>
 #include <new>
 
-#include "emulation/copies.hpp"
-
 namespace moeq::emulation {
 
 Block block;
@@ -83,8 +81,6 @@ void run_block() {
             ran |= run_warp(block.index % 2 == 0 ? turn : warps - 1 - turn, unfinished);
         if (!ran) fault("threads wait for others that will never come");
     }
-    if (!block.waited_for_earlier_kernels) fault("a block did not wait for the kernel before it");
-    check_no_copies_are_left();
 }
 
 }  // namespace
@@ -94,7 +90,8 @@ void fault(const char* what) {
     std::abort();
 }
 
-void run_grid(int blocks, int thread_count, int shared_bytes, const std::function<void()>& kernel) {
+void run_grid(int blocks, int thread_count, int shared_bytes, const std::function<void()>& kernel,
+              void (*check_block)()) {
     constexpr std::align_val_t kAlignment{1024};
     if (thread_count <= 0 || thread_count > kMostThreads || thread_count % kWarp != 0) fault("not whole warps");
     const std::span shared(static_cast<uint8_t*>(operator new(shared_bytes, kAlignment)), shared_bytes);
@@ -103,6 +100,7 @@ void run_grid(int blocks, int thread_count, int shared_bytes, const std::functio
         std::memset(shared.data(), 0xFF, shared.size());
         block = {index, blocks, thread_count, 0, shared};
         run_block();
+        check_block();
     }
     operator delete(shared.data(), kAlignment);
 }

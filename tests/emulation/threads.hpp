@@ -25,7 +25,9 @@ extern Block block;
 /// Which instructions kernels find: 80, 90 or 120.
 extern int architecture;
 
-void run_grid(int blocks, int thread_count, int shared_bytes, const std::function<void()>& kernel);
+/// `check_block` is called as each ends.
+void run_grid(int blocks, int thread_count, int shared_bytes, const std::function<void()>& kernel,
+              void (*check_block)());
 
 /// Reports a kernel's misuse of the GPU, and aborts.
 [[noreturn]] void fault(const char* what);

@@ -149,3 +149,39 @@ def test_paced_bench_answers_each_line(cli):
 )
 def test_bad_usage_is_named(cli, arguments, message):
     assert message in cli(*arguments, status=ERROR).stderr
+
+
+def test_verify_also_compares_with_a_reference_that_rounds_alike(cli):
+    checks = json.loads(cli("verify", "--format", "q4_k,bf16", "--json").stdout)["checks"]
+    assert max(check["rounded_error"] for check in checks) < 5e-4 < 5e-3 < max(check["error"] for check in checks)
+    assert all(check["rounded_error"] == check["error"] for check in checks if check["precision"] == "f32")
+
+
+def test_verify_compares_every_stage_with_a_dump(cli, tmp_path):
+    command = ["verify", "--format", "q4_0", "--isa", "portable", "--precision", "int8"]
+    folder = tmp_path / "a dump"
+    cli(*command, "--dump", folder, "--threads", 1)
+    stages = {path.name.removeprefix("q4_0.portable.int8.").removesuffix(".bin") for path in folder.iterdir()}
+    assert stages == {"ids", "weights", "plan.begins", "plan.slots", "intermediate", "output"}
+    assert "has the bits of the dump" in cli(*command, "--compare", folder, "--threads", 3).stdout
+
+    spoiled = folder / "q4_0.portable.int8.intermediate.bin"
+    data = bytearray(spoiled.read_bytes())
+    data[70] ^= 1
+    spoiled.write_bytes(data)
+    (folder / "q4_0.portable.int8.output.bin").unlink()
+    said = cli(*command, "--compare", folder, status=1).stdout
+    assert f"intermediate differs in 1 of {len(data)} bytes, from byte 70 on" in said
+    assert "output is not in the dump" in said
+    assert "needs a folder" in cli(*command, "--compare", tmp_path / "none", status=2).stderr
+
+
+def test_bench_takes_turns_with_another_build_or_tile(cli, build_dir, model_file):
+    command = ["bench", model_file, "--tokens", "1,40", "--seconds", 0, "--rounds", 2, "--batch-invariant"]
+    report = json.loads(cli(*command, "--against", build_dir / "moeq", "--against-tile", 8, "--json").stdout)
+    assert [result["tokens"] for result in report["results"]] == [1, 40]
+    assert all(result["stages"][stage]["ratio"] > 0 for result in report["results"] for stage in ("gate_up", "all"))
+    assert "cannot start 'no such program'" in cli(*command, "--against", "no such program", status=2).stderr
+    assert "did not answer" in cli(*command, "--against", "true", status=2).stderr
+    assert "a CPU tile has up to 72 tokens" in cli(*command, "--against-tile", 100, status=2).stderr
+    assert "TOKENSxROWS" in cli(*command, "--tile", "8x", status=2).stderr

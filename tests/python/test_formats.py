@@ -83,8 +83,8 @@ def test_codebooks_are_what_their_script_prints(source_dir):
 def test_the_docs_have_the_matrix_that_its_script_prints(source_dir, build_dir):
     script = [sys.executable, source_dir / "scripts/format_matrix.py", build_dir / "moeq"]
     docs = (source_dir / "docs/formats.md").read_text()
-    if not moeq.supports("f32", "cuda"):
-        docs = docs.replace("| yes | no |\n", "| no | no |\n")
+    built = " | ".join("yes" if moeq.supports("f32", device) else "no" for device in ("cuda", "metal"))
+    docs = docs.replace("| yes | yes |\n", f"| {built} |\n")
     assert f"\n\n{subprocess.check_output(script, text=True)}\n" in docs
 
 

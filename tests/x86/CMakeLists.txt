@@ -27,7 +27,8 @@ target_compile_options(moeq_x86_paths PRIVATE -march=${MOEQ_EMULATE_X86} -O1 -ff
 set_source_files_properties(tiles.cpp PROPERTIES COMPILE_OPTIONS -O3)
 
 add_executable(moeq_x86_tests features.cpp)
-target_link_libraries(moeq_x86_tests PRIVATE moeq_x86_paths moeq_shared_suites moeq_path_suites moeq_internal)
+target_link_libraries(moeq_x86_tests PRIVATE moeq_x86_paths moeq_shared_suites moeq_product_suites moeq_path_suites
+                                             moeq_internal)
 list(TRANSFORM emulated PREPEND */)
 list(JOIN emulated : filter)
 gtest_discover_tests(moeq_x86_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_FILTER ${filter} TEST_PREFIX emulated.
