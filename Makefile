@@ -2,7 +2,7 @@
 
 BUILD_PACKAGES := ca-certificates cmake g++ libcli11-dev libfmt-dev libhwloc-dev ninja-build nlohmann-json3-dev pkg-config
 TEST_PACKAGES := ccache git libboost-context-dev libgmock-dev libgtest-dev libsimde-dev llvm-19 python3-dev \
-	python3-venv qemu-user
+	python3-venv qemu-user time
 ARM_PACKAGES := g++-aarch64-linux-gnu googletest
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 BIN := .venv/bin
@@ -18,7 +18,7 @@ C_FILES = $(shell find bench cli examples include integrations python src tests 
 METAL_FILES = $(wildcard src/metal/kernels/*.metal src/metal/apple/*.mm)
 ARM_FILES = $(wildcard src/cpu/paths/neon*.cpp)
 
-.PHONY: build ggml-plugin demo deps venv nvcc dev test test-arm sanitize lint format bench gpu-check gpu-kit metal-check clean
+.PHONY: build ggml-plugin demo deps venv nvcc dev test test-arm sanitize fuzz lint format bench gpu-check gpu-kit metal-check clean
 
 build: deps
 	cmake --preset release $(CONFIGURE_FLAGS)
@@ -78,6 +78,18 @@ sanitize: venv
 	cmake --preset sanitize $(CMAKE_FLAGS)
 	cmake --build --preset sanitize -j $(JOBS)
 	ctest --preset sanitize -j $(JOBS)
+
+# Each reader for this many seconds. What it finds is left in build/fuzz/found.
+FUZZ_SECONDS ?= 900
+FUZZ_READERS ?= gguf safetensors config npy
+fuzz: venv
+	@scripts/install-packages.sh clang-19 libclang-rt-19-dev libomp-19-dev
+	cmake --preset fuzz $(CMAKE_FLAGS)
+	cmake --build --preset fuzz -j $(JOBS)
+	mkdir -p build/fuzz/found $(addprefix build/fuzz/corpus/,$(FUZZ_READERS))
+	printf '%s\n' $(FUZZ_READERS) | xargs -P $(JOBS) -I {} build/fuzz/tests/fuzz/fuzz_{} -max_total_time=$(FUZZ_SECONDS) \
+		-timeout=5 -malloc_limit_mb=200 -max_len=8192 -artifact_prefix=build/fuzz/found/{}- build/fuzz/corpus/{} \
+		tests/fuzz/corpus/{}
 
 # bench/peer_layer.cpp needs a peer's headers: `make lint GGML=llama.cpp/ggml/include` takes it in.
 # Kernels are linted as the emulation compiles them, as C++.

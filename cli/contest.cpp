@@ -1,7 +1,7 @@
 // Two builds, or two tiles, take short turns at one workload, so that whatever disturbs the machine disturbs both.
 
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <spawn.h>
 #include <sys/wait.h>
 #include <unistd.h>

@@ -40,13 +40,19 @@ Dumps::Dumps(fs::path to_write, fs::path to_compare)
 
 void Dumps::add(const std::string& stage, std::span<const std::byte> bytes) {
     if (!wanted()) return;
-    auto found = std::ranges::find(stages_, stage, [](const auto& entry) { return entry.first; });
+    auto found = find(stage);
     if (found == stages_.end()) found = stages_.insert(found, {stage, {}});
     found->second.insert(found->second.end(), bytes.begin(), bytes.end());
 }
 
 Json Dumps::finish(const std::string& check) {
     Json differences = Json::object();
+    for (const auto& entry : to_compare_.empty() ? fs::directory_iterator() : fs::directory_iterator(to_compare_)) {
+        const std::string stem = entry.path().stem();
+        if (!stem.starts_with(check + ".") || entry.path().extension() != ".bin") continue;
+        const std::string stage = stem.substr(check.size() + 1);
+        if (find(stage) == stages_.end()) differences[printable(stage)] = "is only in the dump";
+    }
     for (const auto& [stage, bytes] : std::exchange(stages_, {})) {
         const std::string name = concat(check, ".", stage, ".bin");
         const std::string found = to_compare_.empty() ? "" : difference(to_compare_ / name, bytes);

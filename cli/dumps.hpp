@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <filesystem>
 #include <span>
@@ -23,9 +24,15 @@ class Dumps {
     Json finish(const std::string& check);
 
   private:
+    using Stages = std::vector<std::pair<std::string, std::vector<std::byte>>>;
+
+    Stages::iterator find(const std::string& stage) {
+        return std::ranges::find(stages_, stage, &Stages::value_type::first);
+    }
+
     std::filesystem::path to_write_;
     std::filesystem::path to_compare_;
-    std::vector<std::pair<std::string, std::vector<std::byte>>> stages_;
+    Stages stages_;
 };
 
 }  // namespace moeq::cli

@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
 #include <cstdio>
@@ -25,6 +25,9 @@ const CLI::Validator kDecimal(
         return {};
     },
     "");
+
+/// Or an unset variable of the shell would turn a comparison off.
+const CLI::Validator kNotEmpty([](const std::string& text) { return text.empty() ? "is empty" : ""; }, "");
 
 template <class Value>
 CLI::Option* add_number(CLI::App& command, const char* name, Value& value, const char* help) {
@@ -72,8 +75,10 @@ void add_verify(CLI::App& command, VerifyArguments& arguments) {
     add_operator_flags(command, arguments.flags);
     // A budget divides the work between CPU and GPU by timing, so its stages differ from run to run.
     command.add_option("--dump", arguments.dump, "Write plans, intermediates and outputs to this folder")
+        ->check(kNotEmpty)
         ->excludes("--vram-budget");
     command.add_option("--compare", arguments.compare, "Compare them bit for bit with another build's dump")
+        ->check(kNotEmpty)
         ->excludes("--vram-budget");
 }
 
@@ -95,8 +100,12 @@ void add_bench(CLI::App& command, BenchArguments& arguments) {
     command.add_flag("--paced", arguments.paced,
                      "Take turns with another program: read a token count from each line of input (0 for the "
                      "ceilings) and answer with a line of JSON");
-    command.add_option("--against", arguments.against, "Take turns with this other build of moeq")->excludes("--paced");
-    command.add_option("--against-tile", arguments.against_tile, "Take turns with another --tile")->excludes("--paced");
+    command.add_option("--against", arguments.against, "Take turns with this other build of moeq")
+        ->check(kNotEmpty)
+        ->excludes("--paced");
+    command.add_option("--against-tile", arguments.against_tile, "Take turns with another --tile")
+        ->check(kNotEmpty)
+        ->excludes("--paced");
     add_number(command, "--rounds", arguments.rounds, "Turns that each gets at each token count")
         ->check(CLI::Range(1, 1000))
         ->capture_default_str();

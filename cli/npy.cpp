@@ -1,6 +1,7 @@
 #include "npy.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <charconv>
@@ -17,7 +18,7 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kMagic = "\x93NUMPY";
-constexpr size_t kMaxHeaderBytes = 4096;
+constexpr size_t kMaxHeaderBytes = 4096, kMaxRank = 64;
 
 struct Header {
     bool big_endian = false;
@@ -29,7 +30,7 @@ struct Header {
 
 // magic | major | minor | header length (2 bytes in version 1, then 4) | a Python dictionary
 Header read_header(const MappedFile& file) {
-    const std::string_view bytes(reinterpret_cast<const char*>(file.bytes().data()), file.bytes().size());
+    const std::string_view bytes = file.text();
     if (bytes.starts_with("PK")) file.reject("is an archive; save one array with numpy.save");
     if (!bytes.starts_with(kMagic) || bytes.size() < 12) file.reject("is not a .npy file");
     if (bytes[6] < 1 || bytes[6] > 3) file.reject("has .npy version ", +bytes[6], "; 1 to 3 are read");
@@ -57,6 +58,7 @@ Header read_header(const MappedFile& file) {
         if (error != std::errc()) file.reject("has an impossibly large shape");
         at = end - sizes.data();
     }
+    if (header.shape.size() > kMaxRank) file.reject("has over ", kMaxRank, " dimensions");
     if (header.shape.empty()) file.reject("holds a single number, not an array");
     return header;
 }

@@ -23,6 +23,9 @@ $build/moeq info | sed '/^$/,$d'
 step "Compiling the kernels ahead of time"
 if xcrun -sdk macosx metal --version >/dev/null 2>&1; then
     xcrun -sdk macosx metal -std=metal3.0 -fno-fast-math -c $build/src/metal/kernels.metal -o $build/kernels.air
+elif [ -n "${ALLOW_NO_GPU:-}" ]; then
+    echo "With ALLOW_NO_GPU nothing else may check the kernels, so Xcode's Metal toolchain is needed." >&2
+    exit 1
 else
     echo "Skipped: that needs all of Xcode. The library compiles them itself."
 fi
@@ -37,9 +40,10 @@ if [ -n "${ALLOW_NO_GPU:-}" ] && ! $build/moeq info | grep '^devices.*metal' >/d
 fi
 
 step "Testing, with Metal's own checks of calls and of memory accesses"
-MTL_DEBUG_LAYER=1 MTL_SHADER_VALIDATION=1 $build/moeq verify --device metal --format q4_k,fp8_block
-$build/tests/metal/moeq_metal_tests --gtest_brief=1
-$build/moeq verify --device metal
+failed=0 # so that one run shows all that is wrong
+MTL_DEBUG_LAYER=1 MTL_SHADER_VALIDATION=1 $build/moeq verify --device metal --format q4_k,fp8_block || failed=1
+$build/tests/metal/moeq_metal_tests --gtest_brief=1 || failed=1
+$build/moeq verify --device metal || failed=1
 
 step "Benchmarking"
 $build/moeq bench --device metal
@@ -47,4 +51,5 @@ $build/moeq bench --device metal --shape fine-grained --tokens 1,256,2048
 for tile in 16x64 64x64 32x32 32x128; do
     $build/moeq bench --device metal --tokens 64,512 --against-tile $tile
 done
-step "Passed"
+if [ $failed = 0 ]; then step "Passed"; else step "FAILED: see the tests above"; fi
+exit $failed

@@ -11,7 +11,9 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL GNU)
 endif()
 
 moeq_add_path(portable)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+if(MOEQ_PORTABLE_ONLY)
+    set_source_files_properties(cpu/dispatch.cpp PROPERTIES COMPILE_DEFINITIONS MOEQ_PORTABLE_ONLY)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     set(avx2_flags -mavx2 -mfma -mf16c)
     set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
     moeq_add_path(avx2 ${avx2_flags})
@@ -29,7 +31,8 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     target_compile_options(moeq_paths PRIVATE ${in_source_order})
 endif()
 # Kernels spell out their unrolling and vectors, so -O3 would only cost time. GCC 12 warns of its own intrinsics.
-target_compile_options(moeq_paths PRIVATE -O2 $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+target_compile_options(moeq_paths PRIVATE $<IF:$<BOOL:${MOEQ_SANITIZE}>,-O1,-O2>
+                                          $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
 
 add_library(moeq_objects OBJECT
     capi/checkpoint.cpp
@@ -45,6 +48,8 @@ add_library(moeq_objects OBJECT
     checkpoint/hf_config.cpp
     checkpoint/hf_layers.cpp
     checkpoint/hf_matrices.cpp
+    checkpoint/hf_shards.cpp
+    checkpoint/json.cpp
     checkpoint/mapped_file.cpp
     checkpoint/safetensors.cpp
     checkpoint/source.cpp
@@ -77,6 +82,7 @@ add_library(moeq_objects OBJECT
     quantize/activations.cpp
     quantize/fit.cpp
     support/errors.cpp
+    support/interrupts.cpp
     support/numa_$<IF:$<BOOL:${MOEQ_NUMA}>,hwloc,none>.cpp
     support/pages.cpp
     support/system.cpp

@@ -24,12 +24,15 @@ add_library(moeq_product_suites OBJECT cpp/experts_test.cpp cpp/linear_test.cpp)
 target_link_libraries(moeq_product_suites PUBLIC moeq_test_settings)
 
 # What runs on every CPU path.
-add_library(moeq_path_suites OBJECT cpp/export_test.cpp cpp/formats_test.cpp cpp/paths.cpp)
+add_library(moeq_path_suites OBJECT cpp/export_test.cpp cpp/formats_test.cpp cpp/paths.cpp
+                                    cpp/properties_test.cpp)
 target_link_libraries(moeq_path_suites PUBLIC moeq_test_settings)
 
 add_executable(moeq_tests
+    cpp/allocations.cpp
     cpp/context_test.cpp
     cpp/errors_test.cpp
+    cpp/load_test.cpp
     cpp/machines_test.cpp
     cpp/partitions_test.cpp
     cpp/plan_test.cpp
@@ -44,6 +47,8 @@ gtest_discover_tests(moeq_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES DISCOVE
 if(MOEQ_EMULATE_X86 AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     add_subdirectory(x86)
 endif()
+
+add_subdirectory(fuzz)
 
 if(MOEQ_TEST_RACES)
     add_subdirectory(races)

@@ -1,6 +1,6 @@
 #include "backend.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <ggml-backend-impl.h>
 #include <ggml-cpp.h>
 #include <ggml-impl.h>

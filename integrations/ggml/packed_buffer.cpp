@@ -1,6 +1,6 @@
 #include "packed_buffer.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <ggml-backend-impl.h>
 #include <sys/mman.h>
 

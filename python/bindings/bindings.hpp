@@ -15,6 +15,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "moeq/moeq.hpp"
+#include "support/interrupts.hpp"
 
 namespace moeq::python {
 
@@ -30,7 +31,16 @@ using Output = std::variant<nb::ndarray<nb::ndim<2>, nb::device::cpu>, GpuMatrix
 /// Contiguous elements, in any shape.
 template <class T>
 using Flat = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+/// Runs Python's signal handlers during long work, so that Ctrl-C stops it.
+struct HeedingSignals : InterruptScope {
+    HeedingSignals()
+        : InterruptScope([] {
+              const nb::gil_scoped_acquire gil;
+              if (PyErr_CheckSignals() != 0) throw nb::python_error();
+          }) {}
+};
+using WithoutGil = nb::call_guard<HeedingSignals, nb::gil_scoped_release>;
 
 ConstMatrix to_matrix(const Input& array);
 Matrix to_matrix(const Output& array);

@@ -4,17 +4,13 @@
 #include <bit>
 
 #include "checkpoint/gguf_types.hpp"
+#include "checkpoint/limits.hpp"
 #include "support/arithmetic.hpp"
 
 namespace moeq::gguf {
 namespace {
 
-// Far above any real model's.
-constexpr uint64_t kMaxKeys = 1 << 16;
-constexpr uint64_t kMaxTensors = 1 << 19;
-constexpr uint64_t kMaxHeaderBytes = 128 << 20;
 constexpr int64_t kMaxAlignment = 1 << 30;
-constexpr uint64_t kMaxElements = uint64_t{1} << 48;
 constexpr int kMaxArrayDepth = 8;
 
 enum ValueType : uint32_t { kU8, kI8, kU16, kI16, kU32, kI32, kF32, kBool, kString, kArray, kU64, kI64, kF64 };
@@ -41,9 +37,7 @@ class HeaderReader {
     }
 
     void read_signature() {
-        const std::string_view text(reinterpret_cast<const char*>(file_.bytes().data()), file_.bytes().size());
-        if (text.starts_with("version https://git-lfs")) file_.reject("is a Git LFS pointer: run `git lfs pull`");
-        if (!text.starts_with("GGUF")) file_.reject("is not a GGUF file");
+        if (!file_.text().starts_with("GGUF")) file_.reject("is not a GGUF file");
         take(4, 1);
         const auto version = read<uint32_t>();
         if (version != 0 && (version & 0xFFFF) == 0) file_.reject("is big-endian; only little-endian files are read");
@@ -82,7 +76,8 @@ class HeaderReader {
         uint64_t elements = 1;
         for (uint32_t d = 0; d < rank; ++d) {
             const auto size = read<uint64_t>();
-            if (size > kMaxElements / elements) file_.reject("tensor ", quote(tensor.name), " is impossibly large");
+            if (size > limits::kElements / elements)
+                file_.reject("tensor ", quote(tensor.name), " is impossibly large");
             elements *= std::max<uint64_t>(size, 1);
             tensor.dims[d] = static_cast<int64_t>(size);
         }
@@ -94,9 +89,9 @@ class HeaderReader {
   private:
     const char* take(uint64_t count, uint64_t size) {
         if (count > (file_.bytes().size() - position_) / size) file_.reject("is cut short inside its header");
-        const auto* bytes = reinterpret_cast<const char*>(file_.bytes().data()) + position_;
+        const auto* bytes = file_.text().data() + position_;
         position_ += count * size;
-        if (position_ > kMaxHeaderBytes) file_.reject("has a header of over ", kMaxHeaderBytes >> 20, " MiB");
+        if (position_ > limits::kHeaderBytes) file_.reject("has a header of over ", limits::kHeaderBytes >> 20, " MiB");
         return bytes;
     }
 
@@ -132,24 +127,25 @@ class HeaderReader {
 File::File(const std::filesystem::path& path) : mapping_(path) {
     HeaderReader reader(mapping_);
     reader.read_signature();
-    const uint64_t tensor_count = reader.read_count("tensors", kMaxTensors);
-    const uint64_t key_count = reader.read_count("keys", kMaxKeys);
+    const uint64_t tensor_count = reader.read_count("tensors", limits::kTensors);
+    const uint64_t key_count = reader.read_count("keys", limits::kKeys);
     for (uint64_t i = 0; i < key_count; ++i) {
         const std::string_view key = reader.read_string();
         if (!metadata_.emplace(key, reader.read_value(key)).second) mapping_.reject("repeats key ", quote(key));
     }
     for (uint64_t i = 0; i < tensor_count; ++i) tensors_.push_back(reader.read_tensor());
-    locate_tensors(reader.position());
-    MappedFile::release(mapping_.bytes().first(reader.position()));  // mostly the tokenizer
+    header_bytes_ = static_cast<int64_t>(reader.position());
+    MappedFile::release(mapping_.bytes().first(header_bytes_));  // mostly the tokenizer
+    locate_tensors();
 }
 
 // Forks of ggml give its type numbers to other layouts. Sizes that disagree with the offsets are the only sign.
-void File::locate_tensors(uint64_t header_bytes) {
+void File::locate_tensors() {
     const int64_t alignment = integer("general.alignment").value_or(32);
     if (alignment < 1 || alignment > kMaxAlignment || !std::has_single_bit(static_cast<uint64_t>(alignment))) {
         mapping_.reject("general.alignment is ", alignment, ", which is not a power of two");
     }
-    const uint64_t start = std::min<uint64_t>(round_up(header_bytes, alignment), mapping_.bytes().size());
+    const uint64_t start = std::min<uint64_t>(round_up(header_bytes_, alignment), mapping_.bytes().size());
     const std::span<const std::byte> data = mapping_.bytes().subspan(start);
 
     std::stable_sort(tensors_.begin(), tensors_.end(), [](auto& a, auto& b) { return a.offset < b.offset; });

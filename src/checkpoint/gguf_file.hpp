@@ -35,6 +35,8 @@ class File {
 
     const MappedFile& mapping() const { return mapping_; }
     const std::vector<Tensor>& tensors() const { return tensors_; }
+    int64_t header_bytes() const { return header_bytes_; }
+    int64_t entries() const { return std::ssize(metadata_) + std::ssize(tensors_); }
 
     /// Nothing if the key is absent, and an error if it has another type.
     std::optional<int64_t> integer(std::string_view key) const;
@@ -45,9 +47,10 @@ class File {
   private:
     template <class T>
     std::optional<T> find(std::string_view key, const char* type_name) const;
-    void locate_tensors(uint64_t header_bytes);
+    void locate_tensors();
 
     MappedFile mapping_;
+    int64_t header_bytes_ = 0;
     std::map<std::string_view, Value> metadata_;
     std::vector<Tensor> tensors_;
 };

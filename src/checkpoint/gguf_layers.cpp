@@ -4,13 +4,12 @@
 #include <set>
 
 #include "checkpoint/gguf_types.hpp"
+#include "checkpoint/limits.hpp"
 #include "moe/arguments.hpp"
 #include "support/names.hpp"
 
 namespace moeq::gguf {
 namespace {
-
-constexpr int64_t kMaxBlocks = 1 << 16;
 
 const Family& find_family(const File& file) {
     const std::optional<std::string_view> name = file.string("general.architecture");
@@ -213,7 +212,7 @@ Layers::Layers(const std::filesystem::path& any_shard) : model_(any_shard) {
     hidden_ = count("embedding_length", INT32_MAX);
     experts_ = count("expert_count", INT32_MAX);
 
-    const int64_t all_blocks = count("block_count", kMaxBlocks);
+    const int64_t all_blocks = count("block_count", limits::kLayers);
     // The last blocks may predict further tokens, and are no part of the model's own pass.
     int64_t blocks =
         all_blocks - std::clamp<int64_t>(first().integer(key("nextn_predict_layers")).value_or(0), 0, all_blocks);

@@ -2,6 +2,8 @@
 
 #include <iomanip>
 
+#include "checkpoint/limits.hpp"
+
 namespace moeq::gguf {
 namespace {
 
@@ -10,12 +12,13 @@ std::string shard_suffix(int64_t index, int64_t count) {
 }
 
 std::vector<File> open_shards(const std::filesystem::path& any_shard) {
-    const File given(any_shard);
+    std::vector<File> shards;
+    const File& given = shards.emplace_back(any_shard);
     const int64_t count = given.integer("split.count").value_or(1);
-    if (count == 0 || count == 1) return {given};  // merging shards leaves a count of 0
+    if (count == 0 || count == 1) return shards;  // merging shards leaves a count of 0
 
     const int64_t given_index = given.integer("split.no").value_or(-1);
-    if (count < 0 || count > UINT16_MAX || given_index < 0 || given_index >= count) {
+    if (count < 0 || count > limits::kShards || given_index < 0 || given_index >= count) {
         given.mapping().reject("has split.no ", given_index, " and split.count ", count);
     }
     // By the name as given: in a Hugging Face cache, the links have the shards' names and their targets do not.
@@ -25,10 +28,12 @@ std::vector<File> open_shards(const std::filesystem::path& any_shard) {
         given.mapping().reject("is shard ", given_index + 1, " of ", count, ", and the others can be found only if ",
                                "its name ends in ", suffix);
     }
-    std::vector<File> shards;
+    shards.clear();
+    limits::Totals totals;
     for (int64_t index = 0; index < count; ++index) {
         const std::string path = name.substr(0, name.size() - suffix.size()) + shard_suffix(index, count);
-        const File& shard = shards.emplace_back(index == given_index ? given : File(path));
+        const File& shard = shards.emplace_back(path);
+        totals.add(shard.mapping(), shard.header_bytes(), shard.entries());
         if (shard.integer("split.no") != index || shard.integer("split.count") != count) {
             shard.mapping().reject("is not shard ", index + 1, " of ", count, ", as its name says");
         }

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 
+#include "checkpoint/json.hpp"
+#include "checkpoint/limits.hpp"
 #include "support/names.hpp"
 
 namespace moeq::hf {
 namespace {
-
-constexpr int64_t kMaxLayers = 1 << 16;
 
 /// A JSON object whose errors name the file and the key. A null counts as absent.
 class Section {
@@ -176,28 +176,10 @@ MappedFile open_config(const std::filesystem::path& folder) {
     return MappedFile(folder / "config.json");
 }
 
-/// Python writes Infinity and NaN bare, which JSON forbids, and Nemotron-H's configs have one. As strings they parse,
-/// and a key that moeq reads still refuses them.
-std::string quote_non_finite(std::span<const std::byte> bytes) {
-    constexpr std::string_view kWords[] = {"Infinity", "-Infinity", "NaN"};
-    std::string_view rest(reinterpret_cast<const char*>(bytes.data()), bytes.size());
-    std::string text;
-    for (bool in_string = false; !rest.empty();) {
-        const auto* word = std::ranges::find_if(kWords, [&](std::string_view w) { return rest.starts_with(w); });
-        const bool bare = !in_string && word != std::end(kWords);
-        const std::string_view piece = bare ? *word : rest.substr(0, rest[0] == '\\' ? 2 : 1);
-        text += bare ? concat('"', piece, '"') : piece;
-        in_string ^= piece == "\"";
-        rest.remove_prefix(piece.size());
-    }
-    return text;
-}
-
 }  // namespace
 
 Config::Config(const std::filesystem::path& folder) : file(open_config(folder)) {
-    const std::string text = quote_non_finite(file.bytes());
-    const Json whole = parse_object(file, std::as_bytes(std::span(text)));
+    const Json whole = parse_config(file);
     const Section outer(file, whole);
     const Section model = outer.section("text_config").value_or(outer);
 
@@ -209,7 +191,8 @@ Config::Config(const std::filesystem::path& folder) : file(open_config(folder)) 
         file.refuse("has a moe_latent_size, and moeq does not run latent experts");
 
     // Nemotron-H lists its layers instead.
-    layers = model.find("layers_block_type") != nullptr ? kMaxLayers : model.count({"num_hidden_layers"}, kMaxLayers);
+    layers = model.find("layers_block_type") != nullptr ? limits::kLayers
+                                                        : model.count({"num_hidden_layers"}, limits::kLayers);
     hidden = model.count({"hidden_size"}, INT32_MAX);
     experts = model.count({"num_experts", "n_routed_experts", "num_local_experts"}, INT32_MAX);
     routing = read_routing(model, *family, experts);

@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "checkpoint/hf_matrices.hpp"
+#include "checkpoint/hf_shards.hpp"
 #include "moe/arguments.hpp"
 
 namespace moeq::hf {

@@ -8,6 +8,8 @@
 #include <cerrno>
 #include <system_error>
 
+#include "support/names.hpp"
+
 namespace moeq {
 
 MappedFile::MappedFile(const std::filesystem::path& path) : path_(path) {
@@ -28,6 +30,9 @@ MappedFile::MappedFile(const std::filesystem::path& path) : path_(path) {
     void* address = mmap(nullptr, size_, PROT_READ, MAP_SHARED, descriptor, 0);
     if (address == MAP_FAILED) fail_to("map", errno);
     mapping_.reset(address, [size = size_](void* mapped) { munmap(mapped, size); });
+    // What a download leaves in place of a file of any kind.
+    if (text().starts_with("version https://git-lfs")) reject("is a Git LFS pointer: run `git lfs pull`");
+    if (same_name(text().substr(0, 14), "<!DOCTYPE html")) reject("is a web page: download the file itself");
 }
 
 void MappedFile::release(std::span<const std::byte> part) {

@@ -7,6 +7,7 @@ namespace moeq {
 
 Keeper::Keeper(const LayerSource& source, Depth depth)
     : parts_(std::make_shared<std::vector<std::shared_ptr<const void>>>()), depth_(depth) {
+    if (depth == Depth::headers) return;  // its views are not kept, and every layer would list every shard
     for (const MappedFile& file : source.files) parts_->push_back(file.owner());
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "formats/side_scales.hpp"
+#include "support/interrupts.hpp"
 
 namespace moeq {
 namespace {
@@ -72,6 +73,7 @@ Bank Bank::pack(const Weights& weights, const cpu::Device& device, const PackOpt
     constexpr int64_t kShareBytes = 4 << 20;
     const int64_t share = ceil_div(kShareBytes, panel_bytes);
     for (int64_t begin = 0; begin < total; begin += share * device.threads) {
+        if (begin != 0) allow_interrupt();
         const int64_t end = std::min(total, begin + share * device.threads);
         bank.memory.fill(device, {begin, end}, [&](int64_t expert, int64_t panel, uint8_t* out) {
             bank.packer->panel(source.panel(expert, panel), out);

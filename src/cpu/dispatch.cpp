@@ -17,7 +17,8 @@ const std::vector<BuiltPath>& built_paths() {
 
 std::vector<BuiltPath> paths_for([[maybe_unused]] const Features& has) {
     std::vector<BuiltPath> paths;
-#if defined(__x86_64__)
+#if defined(MOEQ_PORTABLE_ONLY)
+#elif defined(__x86_64__)
     paths = {
         {{"amx", &kAvx512Common, {&kAvx512GatherInt8, nullptr, &kAvx512Float}, {&kAmxInt8, &kAmxBf16}},
          has.amx && request_tiles()},

@@ -13,6 +13,11 @@ Gpu::Gpu(const Probe& probe) : probe_(probe) {
     device_ = runtime::open(kSource);
 }
 
+std::unique_lock<std::mutex> Gpu::take_turn() const {
+    if (process_ != getpid()) fail(Status::unsupported, "Metal cannot be used after fork()");
+    return std::unique_lock(mutex_);
+}
+
 int64_t Gpu::scratch_bytes() const {
     const auto turn = take_turn();
     return static_cast<int64_t>(scratch_.pages.size());

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <array>
 #include <map>
 #include <mutex>
@@ -49,7 +51,7 @@ class Gpu {
     int64_t scratch_bytes() const;
 
     /// Calls take turns, and what follows is for the one whose turn it is.
-    std::unique_lock<std::mutex> take_turn() const { return std::unique_lock(mutex_); }
+    std::unique_lock<std::mutex> take_turn() const;
     /// Made on first use.
     runtime::Handle pipeline(const char* kernel, const Variant& variant);
     /// It only grows.
@@ -58,6 +60,7 @@ class Gpu {
   private:
     runtime::Device device_;
     const Probe& probe_;
+    pid_t process_ = getpid();
     mutable std::mutex mutex_;
     std::map<std::pair<std::string, std::array<int32_t, 4>>, runtime::Handle> pipelines_;
     Memory scratch_;

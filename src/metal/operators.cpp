@@ -48,11 +48,10 @@ class MetalExperts : public gpu::Experts {
              const Matrix& y, const CallOptions& call) const override {
         const int64_t per_slot = (4 + method_.operand_bytes) * (up_.shape().rows + x.cols);
         const int64_t chunk = chunk_tokens(x.rows, ids.cols * per_slot + 12 * x.cols);
-        for (int64_t first = 0; first < x.rows; first += chunk) {
-            const int64_t count = std::min(chunk, x.rows - first);
+        cpu::for_each_chunk(x.rows, chunk, [&](int64_t first, int64_t count) {
             run_chunk(part_of(base, first, count), x.slice(first, count), part_of(ids, first, count),
                       part_of(weights, first, count), y.slice(first, count), call.times);
-        }
+        });
     }
 
     std::string explain(int64_t tokens) const override {
@@ -129,12 +128,12 @@ class MetalLinear : public gpu::Linear {
         int64_t per_slot = 8 * x.cols;
         for (const Matrix& y : outputs) per_slot += 8 * y.cols;
         const int64_t chunk = chunk_tokens(ids.rows, ids.cols * per_slot);
-        for (int64_t first = 0; first < ids.rows; first += chunk) {
-            const int64_t count = std::min(chunk, ids.rows - first), sources = x.rows / ids.rows;
+        cpu::for_each_chunk(ids.rows, chunk, [&](int64_t first, int64_t count) {
+            const int64_t sources = x.rows / ids.rows;
             std::vector<Matrix> parts;
             for (const Matrix& y : outputs) parts.push_back(y.slice(first * ids.cols, count * ids.cols));
             run_chunk(x.slice(first * sources, count * sources), part_of(ids, first, count), parts, call.times);
-        }
+        });
     }
 
     std::string explain(size_t index, int64_t tokens) const override {

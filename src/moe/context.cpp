@@ -2,7 +2,6 @@
 
 #include <charconv>
 #include <map>
-#include <mutex>
 
 #include "cpu/dispatch.hpp"
 #include "cpu/projection.hpp"
@@ -91,13 +90,14 @@ Context::Context(const ContextOptions& options)
 Context Context::shared(const ContextOptions& options) {
     require(!options.executor, "a context with an executor cannot be shared by its options: construct it");
     require(!options.vram_budget, "a context with a vram_budget cannot be shared by its options: construct it");
-    static std::mutex mutex;
     static std::map<std::tuple<int, int, const cpu::Path*, DeviceName>, Context> contexts;
     const int threads = resolve_threads(options);
     const int partitions = cpu::Team::partitions_for(threads, options.partitions, numa_nodes());
     const std::tuple key(threads, partitions, &cpu::choose_path(options.isa), parse_device(options.device));
-    const std::lock_guard lock(mutex);
-    return contexts.try_emplace(key, options).first->second;
+    if (const auto lock = ForkSafeMutex<Context>::lock(); contexts.contains(key)) return contexts.at(key);
+    const Context made(options);  // not under the lock, since a GPU takes seconds to open
+    const auto lock = ForkSafeMutex<Context>::lock();
+    return contexts.try_emplace(key, made).first->second;
 }
 
 int Context::threads() const { return state_->cpu.threads; }

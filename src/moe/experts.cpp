@@ -43,12 +43,11 @@ void run_on_cpu(Context::State& context, const cpu::ExpertLayer& layer, const Ex
                 const ConstMatrix& x, const ConstMatrix& ids, const ConstMatrix& weights, const Matrix& y,
                 std::span<const uint8_t> mask, Stopwatch watch) {
     const int64_t chunk = cpu::chunk_tokens(x.rows, layer.scratch_per_token(ids.cols));
-    for (int64_t first = 0; first < x.rows; first += chunk) {
-        const int64_t count = std::min(chunk, x.rows - first);
+    cpu::for_each_chunk(x.rows, chunk, [&](int64_t first, int64_t count) {
         Plan plan(context.plans, ids.slice(first, count), map, mask);
         layer.run(context.cpu, x.slice(first, count), plan.assignment(), plan.gather(weights.slice(first, count)),
                   base != nullptr ? base + first * y.cols : nullptr, y.slice(first, count), watch);
-    }
+    });
 }
 
 }  // namespace

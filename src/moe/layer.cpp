@@ -225,13 +225,13 @@ struct Layer::State {
             weights = carve_matrix<float>(carver, chunk, top_k());
             if (shared) from_shared = carve_matrix<float>(carver, chunk, y.cols);
         });
-        for (int64_t first = 0; first < x.rows; first += chunk) {
-            const ConstMatrix part = x.slice(first, std::min(chunk, x.rows - first));
+        cpu::for_each_chunk(x.rows, chunk, [&](int64_t first, int64_t count) {
+            const ConstMatrix part = x.slice(first, count);
             if (shared) run_shared(part, static_cast<int32_t*>(ids.data), floats_of(weights), from_shared, call);
             route(part, numbers, first, scores, ids, weights, call);
             experts.add_to(floats_of(from_shared), part, ids.slice(0, part.rows), weights.slice(0, part.rows),
                            y.slice(first, part.rows), call);
-        }
+        });
         staging.finish();
     }
 
@@ -257,11 +257,10 @@ struct Layer::State {
         const RoutingScratch scratch(context.state(), call.stream, [&](Carver& carver) {
             scores = carve_matrix<float>(carver, chunk, experts.num_experts());
         });
-        for (int64_t first = 0; first < x.rows; first += chunk) {
-            const int64_t count = std::min(chunk, x.rows - first);
+        cpu::for_each_chunk(x.rows, chunk, [&](int64_t first, int64_t count) {
             route(x.slice(first, count), numbers, first, scores, ids.slice(first, count), weights.slice(first, count),
                   call);
-        }
+        });
         staging.finish();
     }
 };

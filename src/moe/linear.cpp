@@ -63,11 +63,10 @@ struct LinearState {
         }
         if (on_gpu) return run_on_gpu(staging, x, {}, outputs, call);
         const int64_t chunk = cpu::chunk_tokens(x.rows, layer.scratch_per_row());
-        for (int64_t first = 0; first < x.rows; first += chunk) {
-            const int64_t count = std::min(chunk, x.rows - first);
+        cpu::for_each_chunk(x.rows, chunk, [&](int64_t first, int64_t count) {
             const int32_t all_rows[] = {0, static_cast<int32_t>(count)};
             layer.run(context.state().cpu, x.slice(first, count), {all_rows, nullptr, count}, outputs, first, watch);
-        }
+        });
     }
 };
 
@@ -102,15 +101,14 @@ void Linear::operator()(ConstMatrix x, ConstMatrix ids, Matrix y, const CallOpti
     const int64_t x_rows_per_token = x.rows / ids.rows;
     const int64_t chunk =
         cpu::chunk_tokens(ids.rows, x_rows_per_token * state_->layer.scratch_per_row() + slots * Plan::kBytesPerSlot);
-    for (int64_t first = 0; first < ids.rows; first += chunk) {
-        const int64_t count = std::min(chunk, ids.rows - first);
+    cpu::for_each_chunk(ids.rows, chunk, [&](int64_t first, int64_t count) {
         const Plan plan(context.plans, ids.slice(first, count), ExpertMap(shape().experts));
         state_->layer.run(context.cpu, x.slice(first * x_rows_per_token, count * x_rows_per_token), plan.assignment(),
                           {&y, 1}, first * slots, watch);
         for (const int32_t slot : plan.empty_slots()) {
             std::memset(y.at(first * slots + slot), 0, y.cols * size_of(y.dtype));
         }
-    }
+    });
 }
 
 Shape Linear::shape() const { return state_->shape(0); }

@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cmath>
 
+#include "cpu/batch.hpp"
 #include "formats/side_scales.hpp"
 #include "moe/arguments.hpp"
 #include "moe/context.hpp"
@@ -80,14 +81,18 @@ class Quantizer {
         const int64_t tasks = shape.experts * bands_;
         const int workers = device.workers_for(std::min(tasks, values_.rows * shape.cols / 4096));
         std::vector<Scratch> scratch(workers, {std::vector<float>(shape.cols), std::vector<int>(shape.cols)});
-        std::atomic<int64_t> next = 0;
-        device.run(workers, [&](int worker) {
-            for (int64_t task = next++; task < tasks; task = next++) {
-                if (!write_band(task, scratch[worker])) next = tasks;
-            }
+        constexpr int64_t kValuesAtOnce = 1 << 20;  // for each worker, between chances to interrupt
+        const int64_t at_once = workers * ceil_div(kValuesAtOnce, block_.rows * shape.cols);
+        cpu::for_each_chunk(tasks, at_once, [&](int64_t first, int64_t count) {
+            std::atomic<int64_t> next = first;
+            device.run(workers, [&](int worker) {
+                for (int64_t task = next++; task < first + count; task = next++) {
+                    if (!write_band(task, scratch[worker])) next = tasks;
+                }
+            });
+            const int64_t row = std::ranges::min_element(scratch, {}, &Scratch::failed_row)->failed_row;
+            if (row != INT64_MAX) explain_failure(row);
         });
-        const int64_t row = std::ranges::min(scratch, {}, &Scratch::failed_row).failed_row;
-        if (row != INT64_MAX) explain_failure(row);
         return weights_;
     }
 

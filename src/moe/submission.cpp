@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "support/errors.hpp"
+#include "support/fork_safe_mutex.hpp"
 
 namespace moeq {
 
@@ -38,13 +39,16 @@ void Pending::wait() const {
 class SubmissionQueue::Thread {
   public:
     ~Thread() {
-        push({});
+        {
+            const std::lock_guard lock(mutex_);
+            ending_ = true;
+        }
+        arrived_.notify_one();
         thread_.join();
     }
 
     bool is_ours() const { return process_ == getpid(); }
 
-    /// A task with no work ends the thread.
     void push(std::packaged_task<void()> task) {
         {
             const std::lock_guard lock(mutex_);
@@ -54,9 +58,11 @@ class SubmissionQueue::Thread {
     }
 
   private:
+    /// Has no work once the thread should end.
     std::packaged_task<void()> pop() {
         std::unique_lock lock(mutex_);
-        arrived_.wait(lock, [&] { return !tasks_.empty(); });
+        arrived_.wait(lock, [&] { return ending_ || !tasks_.empty(); });
+        if (tasks_.empty()) return {};
         std::packaged_task<void()> task = std::move(tasks_.front());
         tasks_.pop_front();
         return task;
@@ -66,6 +72,7 @@ class SubmissionQueue::Thread {
     std::mutex mutex_;
     std::condition_variable arrived_;
     std::deque<std::packaged_task<void()>> tasks_;
+    bool ending_ = false;
     std::thread thread_{[this] {
         for (auto task = pop(); task.valid(); task = pop()) task();
     }};
@@ -83,7 +90,7 @@ Pending SubmissionQueue::submit(std::function<void()> call) {
     std::packaged_task<void()> task(std::ref(state->call));
     const std::shared_future<void> result = task.get_future();
     {
-        const std::lock_guard lock(mutex_);
+        const auto lock = ForkSafeMutex<SubmissionQueue>::lock();
         if (thread_ && !thread_->is_ours()) std::ignore = thread_.release();
         if (!thread_) thread_ = std::make_unique<Thread>();
         thread_->push(std::move(task));

@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <memory>
-#include <mutex>
 
 #include "moeq/pending.hpp"
 
@@ -20,7 +19,6 @@ class SubmissionQueue {
   private:
     class Thread;
 
-    std::mutex mutex_;
     std::unique_ptr<Thread> thread_;
 };
 

@@ -9,6 +9,7 @@
 #include "moe/context.hpp"
 #include "moe/expert_map.hpp"
 #include "moe/staging.hpp"
+#include "support/interrupts.hpp"
 
 namespace moeq {
 namespace {
@@ -234,7 +235,10 @@ void Weights::dequantize(std::span<float> out) const {
     const int64_t count = shape.rows * shape.cols;
     require(out.data() != nullptr && std::ssize(out) == shape.experts * count, "out has ", out.size(),
             " values, and the weights have shape ", shape);
-    for (int64_t e = 0; e < shape.experts; ++e) decode_rows(*this, e, 0, out.subspan(e * count, count));
+    for (int64_t e = 0; e < shape.experts; ++e) {
+        if (e != 0) allow_interrupt();
+        decode_rows(*this, e, 0, out.subspan(e * count, count));
+    }
 }
 
 void Weights::dequantize(int64_t expert, int64_t first_row, std::span<float> out) const {

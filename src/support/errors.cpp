@@ -18,7 +18,8 @@ size_t printable_length(std::string_view text) {
     }
     constexpr uint32_t kLowest[] = {0xA0, 0x800, 0x10000};  // below: C1 controls and overlong forms
     const bool surrogate = code >= 0xD800 && code <= 0xDFFF;
-    return code >= kLowest[length - 2] && code <= 0x10FFFF && !surrogate ? length : 0;
+    const bool reorders_or_breaks = (code >= 0x2028 && code <= 0x202E) || (code >= 0x2066 && code <= 0x2069);
+    return code >= kLowest[length - 2] && code <= 0x10FFFF && !surrogate && !reorders_or_breaks ? length : 0;
 }
 
 }  // namespace

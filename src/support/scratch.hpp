@@ -3,10 +3,10 @@
 #include <atomic>
 #include <cstddef>
 #include <list>
-#include <mutex>
 #include <span>
 
 #include "support/arithmetic.hpp"
+#include "support/fork_safe_mutex.hpp"
 #include "support/pages.hpp"
 
 namespace moeq {
@@ -52,13 +52,13 @@ class ScratchPool {
         Lease(const Lease&) = delete;
         Lease& operator=(const Lease&) = delete;
         ~Lease() {
-            const std::lock_guard lock(pool_.mutex_);
+            const auto lock = ForkSafeMutex<ScratchPool>::lock();
             pool_.idle_.splice(pool_.idle_.begin(), held_);
         }
 
       private:
         explicit Lease(ScratchPool& pool) : pool_(pool) {
-            const std::lock_guard lock(pool.mutex_);
+            const auto lock = ForkSafeMutex<ScratchPool>::lock();
             if (pool.idle_.empty()) pool.idle_.emplace_back();
             held_.splice(held_.begin(), pool.idle_, pool.idle_.begin());
         }
@@ -70,7 +70,6 @@ class ScratchPool {
     size_t bytes() const { return bytes_; }
 
   private:
-    std::mutex mutex_;
     std::list<Pages> idle_;
     std::atomic<size_t> bytes_ = 0;
 };

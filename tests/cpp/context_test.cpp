@@ -1,29 +1,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <atomic>
-#include <cstdlib>
 #include <thread>
 
+#include "allocations.hpp"
 #include "helpers.hpp"
-
-namespace {
-
-std::atomic<int64_t> allocations = 0;
-
-}  // namespace
-
-// Not inlined, or GCC pairs the `free` below with callers' `new`.
-[[gnu::noinline]] void* operator new(size_t bytes) {
-    ++allocations;
-    if (void* memory = std::malloc(bytes)) return memory;
-    throw std::bad_alloc();
-}
-[[gnu::noinline]] void* operator new(size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
-    return std::malloc(bytes);
-}
-[[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, size_t /*bytes*/) noexcept { std::free(memory); }
 
 namespace moeq::test {
 namespace {
@@ -60,7 +41,7 @@ TEST_F(Contexts, AWarmCallAllocatesNothing) {
 TEST_F(Contexts, ScratchIsSharedByLayersAndBoundedForLongInputs) {
     if (kCrossBuilt) GTEST_SKIP() << "takes minutes under qemu-user";
     const Context context({.threads = 2});
-    const Problem wide("f16", {2, 8192, 8}, 8000, 2, rng_);  // 500 MiB of intermediates
+    const Problem wide("f16", {2, 4096, 8}, 20'000, 2, rng_);  // 625 MiB of intermediates
     wide.solve({context});
     const int64_t scratch = context.scratch_bytes();
     EXPECT_LT(scratch, 128 << 20);

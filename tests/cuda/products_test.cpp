@@ -9,12 +9,6 @@ using validation::reference_product;
 class Products : public OnEveryPath {};
 MOEQ_ON_EVERY_PATH(Products);
 
-Floats dequantized(const Weights& weights) {
-    Floats values(weights.shape.experts * weights.shape.rows * weights.shape.cols);
-    weights.dequantize(values);
-    return values;
-}
-
 constexpr double kRoundedAlike = 2e-4;
 
 TEST_P(Products, MatchAReferenceThatRoundsAlikeInEveryFormat) {

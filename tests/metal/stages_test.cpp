@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <cstring>
 #include <map>
 
@@ -85,6 +87,9 @@ TEST_F(MetalStages, OffsetsPast32Bits) {
     sparse.memory = {context.state().cpu.team, kExperts, 1, sparse.panel_bytes, "a test"};
     ASSERT_GT(sparse.memory.at(kExperts - 1, 0) - sparse.memory.at(0, 0), int64_t{1} << 32);
     std::memcpy(sparse.memory.at(kExperts - 1, 0), one.bank()->memory.at(0, 0), sparse.panel_bytes);
+    if (sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) <= int64_t{8} << 30) {
+        GTEST_SKIP() << "Metal limits a buffer to about half the memory";
+    }
     const Floats x(kCols, 1);
     const Ids ids = {kExperts - 1};
     for (const Kernel kernel : {Kernel::matvec, Kernel::gemm}) {

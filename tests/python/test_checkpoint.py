@@ -162,7 +162,8 @@ def test_a_model_that_would_run_wrongly_is_refused(tmp_path, change, message):
     ("content", "message"),
     [
         (b"", "is empty"),
-        (b"<!DOCTYPE html>", "is not a GGUF file"),
+        (b"<!doctype html>", "is a web page"),
+        (b"PK\3\4", "is not a GGUF file"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"GGUF" + struct.pack(">IQQ", 3, 1, 1), "big-endian"),
         (b"GGUF" + struct.pack("<IQQ", 9, 1, 1), "version 9"),

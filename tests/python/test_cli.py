@@ -169,10 +169,11 @@ def test_verify_compares_every_stage_with_a_dump(cli, tmp_path):
     data = bytearray(spoiled.read_bytes())
     data[70] ^= 1
     spoiled.write_bytes(data)
-    (folder / "q4_0.portable.int8.output.bin").unlink()
+    (folder / "q4_0.portable.int8.output.bin").rename(folder / "q4_0.portable.int8.other.bin")
     said = cli(*command, "--compare", folder, status=1).stdout
     assert f"intermediate differs in 1 of {len(data)} bytes, from byte 70 on" in said
-    assert "output is not in the dump" in said
+    assert "output is not in the dump" in said and "other is only in the dump" in said
+    assert "is empty" in cli(*command, "--compare", "", status=2).stderr
     assert "needs a folder" in cli(*command, "--compare", tmp_path / "none", status=2).stderr
 
 

@@ -1,0 +1,46 @@
+#pragma once
+
+// Files come from strangers, so these bound the time and memory that opening one can take. docs/checkpoints.md has them
+// beside the sizes of real models.
+
+#include <cstdint>
+
+namespace moeq::limits {
+
+inline constexpr int64_t kShards = 1 << 14;
+inline constexpr int64_t kLayers = 1 << 12;
+inline constexpr int64_t kElements = int64_t{1} << 48;
+
+// Of one file
+inline constexpr int64_t kHeaderBytes = 48 << 20;
+inline constexpr int64_t kTensors = 400'000;
+inline constexpr int64_t kKeys = 1 << 16;
+inline constexpr int kRank = 8;
+
+// Of all the shards of a model
+inline constexpr int64_t kAllHeaderBytes = 256 << 20;
+inline constexpr int64_t kAllEntries = 1 << 20;
+
+inline constexpr int64_t kConfigBytes = 16 << 20;
+inline constexpr int64_t kConfigValues = 400'000;
+inline constexpr int64_t kIndexBytes = 64 << 20;
+inline constexpr int64_t kJsonValues = 1 << 23;
+inline constexpr int kJsonDepth = 64;
+/// A string, or what is between two. The parser keeps either whole, and its errors repeat it.
+inline constexpr int64_t kJsonRunBytes = 1 << 20;
+
+/// Adds up the headers of a model's shards.
+struct Totals {
+    int64_t header_bytes = 0;
+    int64_t entries = 0;
+
+    void add(const auto& file, int64_t its_header_bytes, int64_t its_entries) {
+        header_bytes += its_header_bytes;
+        entries += its_entries;
+        if (header_bytes > kAllHeaderBytes)
+            file.reject("takes the shards past ", kAllHeaderBytes >> 20, " MiB of headers");
+        if (entries > kAllEntries) file.reject("takes the shards past ", kAllEntries, " tensors and keys");
+    }
+};
+
+}  // namespace moeq::limits

@@ -1,0 +1,20 @@
+#pragma once
+
+namespace moeq {
+
+/// Lets a host stop long work on this thread, for as long as this lives: `check` is called between pieces of the work,
+/// about ten times a second, and may throw.
+class InterruptScope {
+  public:
+    explicit InterruptScope(void (*check)());
+    InterruptScope(const InterruptScope&) = delete;
+    ~InterruptScope();
+
+  private:
+    void (*outer_)();
+};
+
+/// For the calling thread, outside any parallel region.
+void allow_interrupt();
+
+}  // namespace moeq

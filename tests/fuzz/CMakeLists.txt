@@ -1,0 +1,27 @@
+# With MOEQ_FUZZ each reader has a libFuzzer program. Without, the same code runs once on each file of its corpus.
+find_package(fmt CONFIG QUIET)
+if(CMAKE_CROSSCOMPILING OR NOT fmt_FOUND)
+    message(STATUS "Leaving out the fuzzers' corpus, which needs a native build and fmt")
+    return()
+endif()
+
+add_library(moeq_fuzz_support OBJECT support.cpp ${PROJECT_SOURCE_DIR}/cli/npy.cpp
+                                     ${PROJECT_SOURCE_DIR}/cli/whole_file.cpp)
+target_include_directories(moeq_fuzz_support PUBLIC ${PROJECT_SOURCE_DIR}/cli)
+target_link_libraries(moeq_fuzz_support PUBLIC moeq_internal fmt::fmt-header-only nlohmann_json::nlohmann_json)
+target_compile_options(moeq_fuzz_support PUBLIC -O1)
+if(MOEQ_SANITIZE MATCHES address)
+    target_sources(moeq_fuzz_support PRIVATE guarded_mappings.cpp)
+    target_link_options(moeq_fuzz_support PUBLIC LINKER:--wrap=mmap,--wrap=munmap)
+endif()
+
+add_custom_target(fuzzers)
+foreach(reader config gguf npy safetensors)
+    add_executable(fuzz_${reader} ${reader}.cpp $<$<NOT:$<BOOL:${MOEQ_FUZZ}>>:replay.cpp>)
+    target_link_libraries(fuzz_${reader} PRIVATE moeq_fuzz_support)
+    target_link_options(fuzz_${reader} PRIVATE $<$<BOOL:${MOEQ_FUZZ}>:-fsanitize=fuzzer>)
+    add_dependencies(fuzzers fuzz_${reader})
+    if(NOT MOEQ_FUZZ)
+        add_test(NAME corpus.${reader} COMMAND fuzz_${reader} ${CMAKE_CURRENT_SOURCE_DIR}/corpus/${reader})
+    endif()
+endforeach()
