@@ -9,6 +9,7 @@ namespace {
 /// AVX-512 F, BW, DQ and VL, as in Skylake.
 struct Avx512 : Vectors<16>, PairwiseDot {
     static constexpr TileShape kInt8Tile{2, 6, 4}, kFloatTile{2, 8, 4};
+    static constexpr bool kStreamsPlainFloats = true;
 
     using Raw = __m512i;
     using Partial = Raw;
@@ -56,7 +57,9 @@ struct Avx512 : Vectors<16>, PairwiseDot {
     /// Permutes of 64 entries, since a gather takes 40 cycles under the Downfall microcode. Four in turn overwrite
     /// the indices that are theirs, and a tree of blends picks among the sets of 256.
     template <int Size>
-    MOEQ_INLINE static U32 lookup_pair(const uint16_t (&table)[Size], U32 indices) {
+    MOEQ_INLINE static U32 lookup_pair(const uint16_t (&entries)[Size], U32 indices) {
+        const uint16_t* table = entries;
+        if constexpr (Size > 1024) asm volatile("" : "+r"(table));  // or the compiler first copies it to the stack
         const auto index = as<Raw>(indices);
         const auto quarter = as<Raw>(indices & 0x00C000C0);
         Raw found[Size / 256];

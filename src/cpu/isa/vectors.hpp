@@ -52,6 +52,8 @@ struct PairwiseDot {
     static constexpr bool kHasKernel = true;
     /// Whether decoding kCheapCodes again for each tile can beat expanding them.
     static constexpr bool kStreamsCheapCodes = false;
+    /// The same for f32, f16 and bf16 weights.
+    static constexpr bool kStreamsPlainFloats = false;
     /// Whether a block's steps are worth the time that it takes to compile each apart.
     static constexpr bool kUnrollsSteps = true;
     /// Whether fma() rounds only once.

@@ -76,11 +76,13 @@ struct FloatProduct {
 
     template <class W>
     static constexpr int kTileTokens = kTile.tokens;
+    /// For these, expanding would be a copy or one conversion, so they stream in whole tiles.
+    template <class F>
+    static constexpr bool kCheapCodes =
+        Isa::kStreamsPlainFloats && !F::kInteger && F::kSideFactor == 0 && (A == kBf16 || !F::kExactInBf16);
     /// Integer codes are so dear to decode that expanding them costs little more.
     template <class F>
-    static constexpr int kStreamTokens = F::kInteger ? 1 : kTile.stream_tokens;
-    template <class F>
-    static constexpr bool kCheapCodes = false;
+    static constexpr int kStreamTokens = F::kInteger ? 1 : (kCheapCodes<F> ? kTile.tokens : kTile.stream_tokens);
 
     template <class W>
     static constexpr int kTicksPerBlock = W::kBlockCols / W::kSpanCols;

@@ -208,6 +208,8 @@ struct Int8Product {
                 for (int group = 0; group < kStepCols / W::kGroupCols; ++group) add_group<W>(b, step, group, x, sums);
                 MOEQ_UNROLL
                 for (int t = 0; t < Tokens; ++t) ++x[t];
+                // Or the compiler keeps the words that later steps share, and spills the sums to make room.
+                if constexpr (W::kUnrolled && W::kBlockCols >= 256) asm volatile("" ::: "memory");
             });
         }
     }
