@@ -18,7 +18,7 @@ C_FILES = $(shell find bench cli examples include integrations python src tests 
 METAL_FILES = $(wildcard src/metal/kernels/*.metal src/metal/apple/*.mm)
 ARM_FILES = $(wildcard src/cpu/paths/neon*.cpp)
 
-.PHONY: build ggml-plugin demo deps venv nvcc dev test test-arm sanitize fuzz lint format bench gpu-check gpu-kit metal-check clean
+.PHONY: build ggml-plugin demo deps venv nvcc dev test test-emulated test-arm sanitize fuzz lint format bench gpu-check gpu-kit metal-check clean
 
 build: deps
 	cmake --preset release $(CONFIGURE_FLAGS)
@@ -54,8 +54,8 @@ nvcc: .venv/cuda
 	ln -s lib $(TOOLKIT)/lib64
 
 # The kernels take minutes to compile. With these, the test that builds a wheel reuses them.
-dev test test-arm lint: export CMAKE_CXX_COMPILER_LAUNCHER := ccache
-dev test: export CCACHE_BASEDIR := $(CURDIR)
+dev test test-emulated test-arm lint: export CMAKE_CXX_COMPILER_LAUNCHER := ccache
+dev test test-emulated: export CCACHE_BASEDIR := $(CURDIR)
 test: export CMAKE_ARGS := $(CMAKE_FLAGS)
 
 dev: venv
@@ -68,6 +68,12 @@ test: dev
 	ctest --preset dev -j $(JOBS) --no-tests=error
 	PYTHONPATH=$(CURDIR)/build/dev/python $(BIN)/pytest $(PYTEST_FLAGS)
 
+test-emulated: venv
+	cmake --preset emulated $(CONFIGURE_FLAGS)
+	cmake --build --preset dev -j $(JOBS)
+	ctest --preset dev -j $(JOBS) --no-tests=error -L 'emulated|races'
+	PYTHONPATH=$(CURDIR)/build/dev/python $(BIN)/pytest tests/python/test_metal.py
+
 test-arm: venv
 	@scripts/install-packages.sh $(ARM_PACKAGES)
 	cmake --preset aarch64 $(CMAKE_FLAGS)
@@ -77,7 +83,7 @@ test-arm: venv
 sanitize: venv
 	cmake --preset sanitize $(CMAKE_FLAGS)
 	cmake --build --preset sanitize -j $(JOBS)
-	ctest --preset sanitize -j $(JOBS)
+	ctest --preset sanitize -j $(JOBS) --no-tests=error
 
 # Each reader for this many seconds. What it finds is left in build/fuzz/found.
 FUZZ_SECONDS ?= 900
@@ -99,7 +105,8 @@ lint: venv nvcc
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	cmake --preset dev -B build/lint -DMOEQ_TEST_RACES=OFF $(CMAKE_FLAGS)  # which would lint the library twice
+	cmake --preset emulated -B build/lint -DMOEQ_TEST_RACES=OFF $(CMAKE_FLAGS)  # which would lint the library twice
+	cmake --build build/lint --target moeq_metal_source
 	printf '%s\n' $(filter-out bench/% $(ARM_FILES),$(filter %.c %.cpp %.cu,$(C_FILES))) | \
 		xargs -P $(JOBS) -n 1 $(BIN)/clang-tidy --quiet -p build/lint $(GCC_OPENMP_HEADER) $(CUDA_HEADERS)
 	printf '%s\n' $(ARM_FILES) src/cpu/features.cpp | xargs -P $(JOBS) -I {} $(BIN)/clang-tidy --quiet {} -- -std=c++20 \

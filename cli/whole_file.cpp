@@ -25,7 +25,7 @@ void remove_unfinished_and_end(int signal) {
 /// Removes a file when it goes out of scope, or a signal ends the program first.
 class Temporary {
   public:
-    explicit Temporary(const fs::path& target) : path_(fs::path(target).concat(concat(".", getpid(), ".part"))) {
+    explicit Temporary(const fs::path& target) : path_(target.parent_path() / concat(".moeq-", getpid(), ".part")) {
         unfinished = path_.c_str();
         for (const int signal : {SIGINT, SIGTERM, SIGHUP, SIGXFSZ}) {
             if (std::signal(signal, remove_unfinished_and_end) == SIG_IGN) std::signal(signal, SIG_IGN);
@@ -48,10 +48,16 @@ class Temporary {
 void write_whole_file(const fs::path& path, std::initializer_list<std::span<const std::byte>> parts) {
     // Renaming would replace a device or a link, not write to it.
     std::error_code error;
-    const bool in_place = fs::is_other(fs::status(path, error));
-    const fs::path target = fs::is_symlink(path, error) && !in_place ? fs::weakly_canonical(path, error) : path;
+    const fs::file_status before = fs::status(path, error);
+    const bool in_place = fs::is_other(before);
+    fs::path target = path;
+    constexpr int kMostLinks = 40;
+    for (int links = 0; !in_place && links < kMostLinks && fs::is_symlink(target, error); ++links) {
+        target = target.parent_path() / fs::read_symlink(target, error);
+    }
     const Temporary temporary(target);
     std::ofstream out(in_place ? target : temporary.path(), std::ios::binary);
+    if (fs::is_regular_file(before)) fs::permissions(temporary.path(), before.permissions(), error);
     for (const std::span part : parts) out.write(reinterpret_cast<const char*>(part.data()), std::ssize(part));
     out.close();
     error.assign(out ? 0 : errno, std::generic_category());

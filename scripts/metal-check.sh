@@ -8,7 +8,7 @@ build=build/metal
 step() { printf '\n== %s (at %d s)\n' "$1" "$SECONDS"; }
 
 if [ "$(uname -sm)" != "Darwin arm64" ]; then
-    echo "This needs a Mac with Apple silicon. Elsewhere, make test runs the kernels in an emulation." >&2
+    echo "This needs a Mac with Apple silicon. Elsewhere, make test-emulated runs the kernels in an emulation." >&2
     exit 2
 fi
 

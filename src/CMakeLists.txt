@@ -12,7 +12,7 @@ endif()
 
 moeq_add_path(portable)
 if(MOEQ_PORTABLE_ONLY)
-    set_source_files_properties(cpu/dispatch.cpp PROPERTIES COMPILE_DEFINITIONS MOEQ_PORTABLE_ONLY)
+    message(STATUS "Leaving out the vector paths: this build is slow")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
     set(avx2_flags -mavx2 -mfma -mf16c)
     set(avx512_flags ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
@@ -31,8 +31,10 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
     target_compile_options(moeq_paths PRIVATE ${in_source_order})
 endif()
 # Kernels spell out their unrolling and vectors, so -O3 would only cost time. GCC 12 warns of its own intrinsics.
-target_compile_options(moeq_paths PRIVATE $<IF:$<BOOL:${MOEQ_SANITIZE}>,-O1,-O2>
-                                          $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+target_compile_options(moeq_paths PRIVATE -O2 $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+if(MOEQ_SANITIZE)
+    target_compile_options(moeq_paths PRIVATE -O1)
+endif()
 
 add_library(moeq_objects OBJECT
     capi/checkpoint.cpp

@@ -81,7 +81,7 @@ class Events final : public Json::json_sax_t {
 
 }  // namespace
 
-int64_t measure_json(const MappedFile& file, std::string_view text, int64_t most_values) {
+JsonSize measure_json(const MappedFile& file, std::string_view text, int64_t most_values) {
     int64_t values = 0, members = 0, run_start = 0;
     int depth = 0;
     bool in_string = false;
@@ -102,7 +102,7 @@ int64_t measure_json(const MappedFile& file, std::string_view text, int64_t most
             members += c == ':' && depth == 1 ? 1 : 0;
         }
     }
-    return members;
+    return {members, values};
 }
 
 Json parse_config(const MappedFile& file) {

@@ -12,8 +12,13 @@ namespace moeq::hf {
 
 using Json = nlohmann::json;
 
-/// Checks the limits in one quick pass. Returns the number of members of the outer object.
-int64_t measure_json(const MappedFile& file, std::string_view text, int64_t most_values);
+struct JsonSize {
+    int64_t members = 0;  ///< Of the outer object.
+    int64_t values = 0;
+};
+
+/// Checks the limits in one quick pass.
+JsonSize measure_json(const MappedFile& file, std::string_view text, int64_t most_values);
 
 /// The object in a small file, as Python writes it.
 Json parse_config(const MappedFile& file);

@@ -18,13 +18,14 @@ inline constexpr int64_t kKeys = 1 << 16;
 inline constexpr int kRank = 8;
 
 // Of all the shards of a model
-inline constexpr int64_t kAllHeaderBytes = 256 << 20;
+inline constexpr int64_t kAllHeaderBytes = 160 << 20;
 inline constexpr int64_t kAllEntries = 1 << 20;
 
 inline constexpr int64_t kConfigBytes = 16 << 20;
 inline constexpr int64_t kConfigValues = 400'000;
-inline constexpr int64_t kIndexBytes = 64 << 20;
-inline constexpr int64_t kJsonValues = 1 << 23;
+inline constexpr int64_t kIndexBytes = 96 << 20;
+/// Of a safetensors header: for each tensor, and for all else in all shards.
+inline constexpr int64_t kValuesOfTensor = 16, kOtherValues = 1 << 18;
 inline constexpr int kJsonDepth = 64;
 /// A string, or what is between two. The parser keeps either whole, and its errors repeat it.
 inline constexpr int64_t kJsonRunBytes = 1 << 20;

@@ -129,9 +129,12 @@ class HeaderReader : public JsonVisitor {
 
 Tensors list_tensors(const std::vector<MappedFile>& shards) {
     limits::Totals totals;
+    int64_t other_values = 0;
     for (const MappedFile& shard : shards) {
         const std::string_view header = header_of(shard);
-        const int64_t count = measure_json(shard, header, limits::kJsonValues);
+        const auto [count, values] = measure_json(shard, header, INT64_MAX);
+        other_values += std::max<int64_t>(values - count * limits::kValuesOfTensor, 0);
+        if (other_values > limits::kOtherValues) shard.reject("has over ", limits::kOtherValues, " values of metadata");
         if (count > limits::kTensors) shard.reject("has ", count, " tensors, and the limit is ", limits::kTensors);
         totals.add(shard, std::ssize(header), count);
         MappedFile::release(std::as_bytes(std::span(header)));

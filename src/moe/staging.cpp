@@ -13,6 +13,7 @@ bool is_empty(const ConstMatrix& matrix) { return matrix.rows == 0 || matrix.col
 
 Staging::Staging(const gpu::Device* device, const CallOptions& call) : device_(device), stream_(call.stream) {
     require(device != nullptr || call.stream == nullptr, "stream is set, and only CUDA has streams");
+    if (device != nullptr) uninterrupted_.emplace(nullptr);
 }
 
 bool Staging::on_host(const char* name, const ConstMatrix& matrix) const {

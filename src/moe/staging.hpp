@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "gpu/device.hpp"
+#include "support/interrupts.hpp"
 
 namespace moeq {
 
@@ -26,6 +28,7 @@ class Staging {
   private:
     const gpu::Device* device_;
     void* stream_;
+    std::optional<InterruptScope> uninterrupted_;  // a GPU's call holds locks that the host's handler may need
     bool waits_ = false;
     std::vector<std::shared_ptr<void>> borrowed_;
     std::vector<std::pair<Matrix, Matrix>> results_;  // on the host, and on the GPU

@@ -3,7 +3,7 @@
 namespace moeq {
 
 /// Lets a host stop long work on this thread, for as long as this lives: `check` is called between pieces of the work,
-/// about ten times a second, and may throw.
+/// about ten times a second, and may throw. Null allows no interrupts.
 class InterruptScope {
   public:
     explicit InterruptScope(void (*check)());

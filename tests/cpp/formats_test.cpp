@@ -1,6 +1,5 @@
 // tests/python/test_formats.py ties `dequantize` to outside oracles; these tie the kernels to `dequantize`.
 
-#include "checkpoint/gguf_types.hpp"
 #include "formats/scalars.hpp"
 #include "helpers.hpp"
 
@@ -91,16 +90,11 @@ TEST(Packing, ReportsEachSourceByteOnce) {
     EXPECT_GT(calls, 9);
 }
 
-TEST(Format, AgreesWithTheTableOfGgufTypes) {
+TEST(Format, IsFoundByItsGgufTypeAndInAnyLetterCase) {
     for (const Format format : formats()) {
         EXPECT_TRUE(supports(format));
         EXPECT_FALSE(supports(format, "metal"));
         if (const std::optional<int> id = format.gguf_type()) {
-            const gguf::Type* type = gguf::find_type(*id);
-            ASSERT_NE(type, nullptr);
-            EXPECT_STREQ(type->name, format.name());
-            EXPECT_EQ(type->block_cols, format.block_cols());
-            EXPECT_EQ(type->block_bytes, format.block_bytes());
             EXPECT_EQ(Format::from_gguf_type(*id), format);
         }
     }

@@ -155,12 +155,12 @@ TEST_P(HardInputs, NoCodebookEntrySaturates) {
 TEST_P(HardInputs, ANeighbourDoesNotLeak) {
     for (const Format format : {"q4_k", "q8_0", "bf16"}) {
         const Problem calm(format, {4, 256, 256}, unless_cross_built(64, 18), 2, rng_);
-        for (const Precision precision : {Precision::int8, Precision::f32}) {
-            const Floats want = calm.solve({context(), precision});
+        for (const Options& options : every_setting()) {
+            const Floats want = calm.solve(options);
             for (const float factor : {1000.0F, std::nanf(""), std::numeric_limits<float>::infinity()}) {
                 Problem loud = calm;
                 for (size_t i = 0; i < loud.x.size(); ++i) loud.x[i] *= i / 256 == 17 ? 1 : factor;
-                const Floats got = loud.solve({context(), precision});
+                const Floats got = loud.solve(options);
                 EXPECT_TRUE(std::equal(&got[17 * 256], &got[17 * 256] + 256, &want[17 * 256])) << format.name();
                 EXPECT_EQ(std::isfinite(got[0]), std::isfinite(factor));
             }
@@ -214,10 +214,11 @@ TEST_P(HardInputs, OffsetsPast32Bits) {
     for (const int doubling : {0, 1, 2})
         std::memset(&bytes[kExpertBytes * 128 * doubling], kFp8One + 8 * doubling, kExpertBytes);
     const Floats scales(kExperts * 32 * 32, 1);
-    const Linear linear(
-        Weights{.format = "fp8_block", .shape = {kExperts, kSide, kSide}, .data = bytes, .scales = scales},
-        {.context = context(), .repack = false});
-    for (const int64_t tokens : {int64_t{1}, unless_cross_built(64, 3)}) {
+    const Weights weights{.format = "fp8_block", .shape = {kExperts, kSide, kSide}, .data = bytes, .scales = scales};
+    using enum Precision;
+    for (const auto& [tokens, precision] :
+         {std::pair<int64_t, Precision>{1, automatic}, {1, f32}, {unless_cross_built(64, 3), automatic}}) {
+        const Linear linear(weights, {.context = context(), .precision = precision, .repack = false});
         const Floats x(tokens * kSide, 1);
         const Ids ids = times(Ids{0, 128, 256}, tokens);
         Floats y = nans(tokens * 3 * kSide);
@@ -256,14 +257,16 @@ TEST_P(HardInputs, TokenAndRowTailsAtAGuardPage) {
         problem.layer.gate = Guarded::copy_of(random_weights(up, shape, rng_));
         for (Weights* w : {&problem.layer.up, &problem.layer.down}) *w = Guarded::copy_of(*w);
         const std::vector<double> want = problem.reference();
-        const Guarded x(std::as_bytes(std::span(problem.x)));
+        const Guarded x(std::as_bytes(std::span(problem.x))), guarded_ids(std::as_bytes(std::span(ids))),
+            weights(std::as_bytes(std::span(problem.weights)));
         for (const int threads : {1, 3, 7}) {
             if (threads > 1 && !on_cpu()) break;
             for (const Options& options : every_setting(threads)) {
                 const Floats spoiled = nans(std::ssize(want));
                 const Guarded y(std::as_bytes(std::span(spoiled)));
-                problem.build(options)({x.floats(), tokens, shape.cols}, rows_of(ids, 1), rows_of(problem.weights, 1),
-                                       {y.floats(), tokens, shape.cols});
+                problem.build(options)({x.floats(), tokens, shape.cols},
+                                       {guarded_ids.bytes().data(), DType::i32, tokens, 1},
+                                       {weights.floats(), tokens, 1}, {y.floats(), tokens, shape.cols});
                 EXPECT_LT(relative_l2({y.floats(), want.size()}, want), validation::tolerance(options.precision))
                     << up.name() << ", " << describe(options);
             }
@@ -286,8 +289,13 @@ TEST_P(HardInputs, PartitionsThatDoNotDivideTheBlocks) {
             const Experts ones({}, up, fp8_ones(384, scales), {Activation::named("relu")}, {cut});
             EXPECT_THAT(run(ones, Floats(tokens * kRows, 1), Ids(tokens), Floats(tokens, 1)), testing::Each(near(896)));
             if (partitions != 2 && partitions != 4) continue;
-            const Problem problem("q4_k", "mxfp4_hf", "q4_k", {2, 768, 256}, tokens, 1, rng_);
-            EXPECT_LT(relative_l2(problem.solve({cut}), problem.reference()), 2e-2);
+            const Problem problem("q4_k", partitions == 2 ? "q4_k" : "mxfp4_hf", "q4_k", {2, 768, 256}, tokens, 1,
+                                  rng_);
+            const std::vector<double> want = problem.reference();
+            EXPECT_LT(relative_l2(problem.solve({cut}), want), 2e-2);
+            EXPECT_LT(
+                relative_l2(problem.solve({.context = cut, .precision = Precision::f32, .repack = !on_cpu()}), want),
+                1e-5);
         }
     }
 }

@@ -78,9 +78,13 @@ Guarded::Guarded(std::span<const std::byte> bytes) {
 }
 
 Weights Guarded::copy_of(Weights weights) {
-    const auto kept = std::make_shared<std::pair<Guarded, std::shared_ptr<const void>>>(weights.data, weights.owner);
-    weights.data = kept->first.bytes();
-    weights.owner = kept;
+    const auto guard = [&](std::span<const std::byte>& bytes) {
+        const auto kept = std::make_shared<std::pair<Guarded, std::shared_ptr<const void>>>(bytes, weights.owner);
+        bytes = kept->first.bytes();
+        weights.owner = kept;
+    };
+    guard(weights.data);
+    if (!weights.scales.data.empty()) guard(weights.scales.data);
     return weights;
 }
 

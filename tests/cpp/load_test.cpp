@@ -71,6 +71,9 @@ TEST_F(UnderLoad, AHundredThousandCallsFromFourThreadsKeepMemoryFlat) {
 
 TEST_F(UnderLoad, AChildWorksWhateverOtherThreadsWereDoingAtTheFork) {
     if (kCrossBuilt) GTEST_SKIP() << "qemu-user cannot start threads after a fork from several";
+#ifdef __SANITIZE_ADDRESS__
+    GTEST_SKIP() << "AddressSanitizer's own allocator may be locked at the fork";
+#endif
     const Experts experts = problem_.build({Context::shared({.threads = 1})});
     const auto use_everything = [&] {
         return call(experts, Context::shared({.threads = 1}).threads() == 1) == want_ && call(experts) == want_;

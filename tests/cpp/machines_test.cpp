@@ -58,7 +58,7 @@ class Machines : public testing::Test {
     }
 };
 
-#ifdef __x86_64__
+#if defined(__x86_64__) && !defined(MOEQ_PORTABLE_ONLY)
 TEST_F(Machines, StepDownIfLinuxRefusesTiles) {
     in_new_process([] {
         refuse(SYS_arch_prctl);

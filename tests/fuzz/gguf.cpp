@@ -33,10 +33,10 @@ std::string cook(std::string_view recipe) {
             keys += sized(words[1]) + typed(words[2]);
             ++key_count;
         }
-        const auto* type = std::ranges::find(gguf::kTypes, words[0], &gguf::Type::name);
+        const auto type = std::ranges::find(gguf::types(), words[0], &gguf::Type::name);
         std::vector<int64_t> sizes(words.size() - 2);
         std::transform(words.begin() + 2, words.end(), sizes.begin(), number);
-        if (type == std::end(gguf::kTypes) || small_product(sizes) < 0) continue;
+        if (type == gguf::types().end() || small_product(sizes) < 0) continue;
         tensors += sized(words[1]) + bytes_of<uint32_t>(sizes.size());
         for (const int64_t size : sizes) tensors += bytes_of(size);
         tensors += bytes_of(type->id) + bytes_of(offset);

@@ -85,14 +85,14 @@ CASES = {
     "config, a long error": (config(lambda: b"[" + b"\n" * (MIB - 9) + b"?"), "is not valid JSON"),
     "config, a pointer": (config(lambda: b"version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
     "config, cut off": (config(lambda: json.dumps(CONFIG).encode()[:-9]), "unexpected end of input"),
-    "index, too large": (index(lambda: b" " * (65 * MIB)), "is over 64 MiB"),
+    "index, too large": (index(lambda: b" " * (97 * MIB)), "is over 96 MiB"),
     "index, too many shards": (
         index(lambda: json.dumps({"weight_map": {i: str(i) for i in range(20000)}}).encode()),
         "over 16384 shards",
     ),
     "index, absolute": (index(lambda: b'{"weight_map": {"a": "/a"}}'), "outside its folder"),
     "index, the largest, leaving the folder": (
-        index(lambda: b'{"weight_map":{' + b"".join(b'"%056d":"a",' % i for i in range(1 << 20)) + b'"":"b/../../c"}}'),
+        index(lambda: b'{"weight_map":{' + b"".join(b'"%088d":"a",' % i for i in range(1 << 20)) + b'"":"b/../../c"}}'),
         "outside its folder",
     ),
     "safetensors, header too large": (safetensors(lambda: b" " * (65 * MIB)), "header of over 48 MiB"),
@@ -114,6 +114,15 @@ CASES = {
     "safetensors, too many in all": (
         folder_of(lambda: dict.fromkeys(("a.safetensors", "b.safetensors", "c.safetensors"), framed(entries(MOST)))),
         "past 1048576 tensors",
+    ),
+    "safetensors, one file as many shards": (
+        folder_of(
+            lambda: {
+                INDEX: json.dumps({"weight_map": {i: "./" * i + "a" for i in range(99)}}).encode(),
+                "a": framed(b'{"__metadata__":[' + b"0.1," * 250_000 + b"0]}"),
+            }
+        ),
+        "values of metadata",
     ),
     "gguf, header too large": (
         gguf(0, 1, lambda: struct.pack("<QIIQ", 0, 9, 8, 1 << 40) + bytes(65 * MIB)),

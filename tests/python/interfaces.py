@@ -33,7 +33,12 @@ def promises(cursors, scope, in_c):
     for cursor in cursors:
         name = scope + cursor.spelling
         hidden = cursor.access_specifier in (AccessSpecifier.PRIVATE, AccessSpecifier.PROTECTED)
-        if hidden or "Internal." in (cursor.raw_comment or "") or cursor.spelling in ("state", "bank"):
+        if (
+            hidden
+            or "Internal." in (cursor.raw_comment or "")
+            or cursor.spelling in ("state", "bank")
+            or "State" in cursor.type.spelling
+        ):
             continue
         if cursor.kind in RECORDS or cursor.kind in (CursorKind.NAMESPACE, CursorKind.ENUM_DECL):
             yield from promises(cursor.get_children(), scope if cursor.is_anonymous() else name + "::", in_c)

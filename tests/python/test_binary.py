@@ -94,7 +94,7 @@ def test_an_arm_cpu_gets_the_paths_that_it_can_run(arm_build, cpu, isas):
 @pytest.mark.parametrize(("cpu", "isas"), [("Haswell", ["avx2", "portable"]), ("core2duo", ["portable"])])
 def test_an_older_cpu_gets_right_results_on_a_lower_path(cli, cpu, isas):
     emulator = ["qemu-x86_64", "-cpu", cpu]
-    report = json.loads(cli("verify", "--json", "--tokens", 4, "--format", "q4_k,f16", before=emulator).stdout)
+    report = json.loads(cli("verify", "--json", "--tokens", 64, "--format", "q4_k,f16", before=emulator).stdout)
     assert sorted({check["isa"] for check in report["checks"]}) == isas
     assert "this CPU cannot run" in cli("verify", "--isa", "avx512", before=emulator, status=2).stderr
 

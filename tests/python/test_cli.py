@@ -186,3 +186,15 @@ def test_bench_takes_turns_with_another_build_or_tile(cli, build_dir, model_file
     assert "did not answer" in cli(*command, "--against", "true", status=2).stderr
     assert "a CPU tile has up to 72 tokens" in cli(*command, "--against-tile", 100, status=2).stderr
     assert "TOKENSxROWS" in cli(*command, "--tile", "8x", status=2).stderr
+
+
+def test_run_keeps_the_outputs_mode_and_follows_links(cli, model, model_file, tmp_path):
+    np.save(tmp_path / "x.npy", model.tokens())
+    private, link, longest = tmp_path / "private.npy", tmp_path / "link.npy", tmp_path / ("y" * 255)
+    private.touch(0o600)
+    link.symlink_to("not yet.npy")
+    for output in (private, link, longest):
+        cli("run", model_file, "--layer", 0, "--input", tmp_path / "x.npy", "--output", output)
+    assert private.stat().st_mode & 0o777 == 0o600
+    assert link.is_symlink()
+    assert (tmp_path / "not yet.npy").read_bytes() == private.read_bytes() == longest.read_bytes()

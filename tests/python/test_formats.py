@@ -1,11 +1,13 @@
 """Decoding, against the `gguf` package and `ml_dtypes`."""
 
+import json
 import subprocess
 import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
+from gguf import GGMLQuantizationType as Type
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -108,6 +110,7 @@ def test_any_layer_matches_numpy(data):
         "isa": data.draw(st.sampled_from(moeq.isas())),
         "precision": data.draw(st.sampled_from(["int8", "f32"])),
         "threads": data.draw(st.integers(1, 5)),
+        "partitions": data.draw(st.integers(1, 4)),
         "repack": data.draw(st.booleans()),
     }
     got = moeq.Experts(*(moeq.Weights(*tensor) for tensor in tensors), **options)(x, ids, weights)
@@ -115,3 +118,11 @@ def test_any_layer_matches_numpy(data):
     # The error of a few values scatters too widely for the bound on int8, which is a promise about many.
     limit = 1e-5 if options["precision"] == "f32" else 2e-2 if min(hidden, inner) >= 64 else 6e-2
     assert relative_l2(got, want) < limit
+
+
+def test_block_sizes_and_type_numbers_are_those_of_gguf(cli):
+    ours = {format["name"]: format for format in json.loads(cli("info", "--json").stdout)["formats"]}
+    for name, sizes in GGUF_FORMATS.items():
+        assert (ours[name]["block_cols"], ours[name]["block_bytes"]) == sizes
+        if name.upper() in Type.__members__:
+            assert ours[name]["gguf_type"] == Type[name.upper()]

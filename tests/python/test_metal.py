@@ -46,11 +46,15 @@ def compiler_errors(source, source_dir, folder):
 
 
 @pytest.fixture(scope="module")
-def kernels(build_dir):
-    path = build_dir / "src/metal/kernels.metal"
-    if not path.exists():
-        pytest.skip("needs a build with MOEQ_EMULATE_METAL")
-    return as_metal_sees_it(path.read_text())
+def emulation_dir(build_dir):
+    if "MOEQ_EMULATE_METAL:BOOL=ON" not in (build_dir / "CMakeCache.txt").read_text():
+        pytest.skip("needs the build of `make test-emulated`")
+    return build_dir
+
+
+@pytest.fixture(scope="module")
+def kernels(emulation_dir):
+    return as_metal_sees_it((emulation_dir / "src/metal/kernels.metal").read_text())
 
 
 def test_the_kernels_keep_to_the_specification(kernels, source_dir, tmp_path):
@@ -82,10 +86,8 @@ def test_the_check_of_the_specification_notices(code, complaint, source_dir, tmp
 
 
 @pytest.fixture(scope="module")
-def emulated(build_dir):
-    program = build_dir / "tests/metal/moeq_on_emulated_metal"
-    if not program.exists():
-        pytest.skip("needs a build with MOEQ_EMULATE_METAL")
+def emulated(emulation_dir):
+    program = emulation_dir / "tests/metal/moeq_on_emulated_metal"
 
     def run(*arguments, status=0):
         done = subprocess.run([program, *map(str, arguments), "--json"], capture_output=True, text=True, check=False)
