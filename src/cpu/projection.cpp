@@ -60,8 +60,9 @@ Projection::Projection(std::shared_ptr<const Bank> bank, const Path& path, const
     const bool automatic = options.kernel == Kernel::automatic;
     if (matrix_.product != nullptr) matrix_tokens_ = automatic ? path.matrices[matrix_.arithmetic]->least_tokens : 1;
     if (automatic) {
-        const int streamed =
-            vector_.product->cheap_codes ? tuning().cheap_stream_tokens : vector_.product->stream_tokens;
+        constexpr int kMostTokensAlongRows = 4;  // with more, transposing the weights pays
+        int streamed = vector_.product->cheap_codes ? tuning().cheap_stream_tokens : vector_.product->stream_tokens;
+        if (by_rows_) streamed = std::min(vector_.product->stream_tokens, kMostTokensAlongRows);
         stream_tokens_ = std::min<int64_t>(streamed, matrix_tokens_ - 1);
     }
 }

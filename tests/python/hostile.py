@@ -84,15 +84,15 @@ CASES = {
     ),
     "config, a long error": (config(lambda: b"[" + b"\n" * (MIB - 9) + b"?"), "is not valid JSON"),
     "config, a pointer": (config(lambda: b"version https://git-lfs.github.com/spec/v1\n"), "Git LFS pointer"),
-    "config, cut off": (config(lambda: json.dumps(CONFIG).encode()[:-9]), "unexpected end of input"),
-    "index, too large": (index(lambda: b" " * (97 * MIB)), "is over 96 MiB"),
+    "config, cut off": (config(lambda: json.dumps(CONFIG).encode()[:-1]), "unexpected end of input"),
+    "index, too large": (index(lambda: b" " * (81 * MIB)), "is over 80 MiB"),
     "index, too many shards": (
         index(lambda: json.dumps({"weight_map": {i: str(i) for i in range(20000)}}).encode()),
         "over 16384 shards",
     ),
     "index, absolute": (index(lambda: b'{"weight_map": {"a": "/a"}}'), "outside its folder"),
     "index, the largest, leaving the folder": (
-        index(lambda: b'{"weight_map":{' + b"".join(b'"%088d":"a",' % i for i in range(1 << 20)) + b'"":"b/../../c"}}'),
+        index(lambda: b'{"weight_map":{' + b"".join(b'"%072d":"a",' % i for i in range(1 << 20)) + b'"":"b/../../c"}}'),
         "outside its folder",
     ),
     "safetensors, header too large": (safetensors(lambda: b" " * (65 * MIB)), "header of over 48 MiB"),

@@ -16,6 +16,8 @@ PRELUDE = """
 import re, resource, signal, sys, threading
 import numpy as np, moeq
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+
 def status(key):
     return 1024 * int(re.search(key + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 
@@ -139,9 +141,10 @@ def test_a_signal_while_writing_leaves_no_partial_file(cli, model, model_file, t
 
 def test_ctrl_c_ends_the_command(build_dir):
     command = [build_dir / "moeq", "bench", "--paced", "--seconds", "0", "--format", "q2_0"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen(command, **pipes, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
         process.stdin.write(b"1\n60000\n")
         assert process.stdout.readline()
         process.send_signal(signal.SIGINT)
-        assert process.wait() == -signal.SIGINT
+        assert process.wait(timeout=120) == -signal.SIGINT
         assert process.stdout.read() == b""
