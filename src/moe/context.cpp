@@ -75,6 +75,7 @@ Pending Context::State::submit(const CallOptions& call, std::function<void(const
 
 Context::Context() : Context(shared({})) {}
 
+// NOLINTNEXTLINE(misc-no-recursion): once, for the CPU beside Metal
 Context::Context(const ContextOptions& options)
     : state_(new State{.cpu{cpu::choose_path(options.isa), make_team(options), options.executor}}) {
     if (const DeviceName name = parse_device(options.device); name.kind == DeviceKind::cuda) {
@@ -83,7 +84,7 @@ Context::Context(const ContextOptions& options)
         state_->multiplier = gpu::open_metal(state_->cpu);
         ContextOptions on_cpu = options;
         on_cpu.device = "cpu";
-        state_->for_routing.emplace(on_cpu);
+        state_->for_routing = Context(on_cpu);
     }
 }
 

@@ -42,14 +42,14 @@ class Body {
     std::string text(const std::string& indent) const {
         std::string text;
         std::set<std::string> needed;
-        for (auto line = lines_.rbegin(); line != lines_.rend(); ++line) {
-            if (!line->type.empty() && !needed.contains(line->name)) continue;
+        for (const Line& line : std::vector(lines_.rbegin(), lines_.rend())) {
+            if (!line.type.empty() && !needed.contains(line.name)) continue;
             std::string word;
-            for (const char c : line->expression + " ") {
+            for (const char c : line.expression + " ") {
                 std::isalnum(c) != 0 ? word.push_back(c) : void(needed.insert(std::exchange(word, {})));
             }
-            const std::string start = line->type.empty() ? "" : "const " + line->type + " ";
-            text.insert(0, concat(indent, start, line->name, " = ", line->expression, ";\n"));
+            const std::string start = line.type.empty() ? "" : "const " + line.type + " ";
+            text.insert(0, concat(indent, start, line.name, " = ", line.expression, ";\n"));
         }
         return text;
     }
@@ -128,7 +128,7 @@ inline Traced<bool> operator<(const Traced<int>& left, int right) { return compu
 inline Traced<bool> operator==(const Traced<int>& left, int right) { return compute<bool>(left, " == ", right); }
 
 template <class Either, class Or>
-Or either(Traced<bool> condition, Either where_true, Or where_false) {  // NOLINT(*-value-param): to overload
+Or either(Traced<bool> condition, Either where_true, Or where_false) {
     return compute<typename Or::Type>(condition, " ? ", where_true, " : ", where_false);
 }
 
