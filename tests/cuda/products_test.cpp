@@ -4,8 +4,6 @@
 namespace moeq::test {
 namespace {
 
-using validation::reference_product;
-
 class Products : public OnEveryPath {};
 MOEQ_ON_EVERY_PATH(Products);
 
