@@ -83,7 +83,7 @@ test-arm: venv
 sanitize: venv
 	cmake --preset sanitize $(CMAKE_FLAGS)
 	cmake --build --preset sanitize -j $(JOBS)
-	ctest --preset sanitize -j $(JOBS) --no-tests=error
+	ctest --preset sanitize -j $(JOBS) --no-tests=error $(CTEST_FLAGS)
 
 # Each reader for this many seconds. What it finds is left in build/fuzz/found.
 FUZZ_SECONDS ?= 900
