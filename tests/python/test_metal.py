@@ -17,7 +17,7 @@ FORBIDDEN = {
     "a lambda": r"[=(,]\s*\[[^\[\]]*\]\s*[({]",
     "a derived class": r"\b(struct|class) \w+ :",
     "a function pointer": r"\(\*\w*\)\(",
-    "a variable outside the constant address space": r"^(?!constant |using |namespace |#)\w[^(\n]*(=.*)?;$",
+    "a variable outside the constant address space": r"^(?!constant |enum |using |namespace |#)\w[^(\n]*(=.*)?;$",
 }
 
 
