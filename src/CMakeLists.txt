@@ -163,7 +163,7 @@ if(NOT APPLE)
 endif()
 
 # The float64 reference, for the command and the tests.
-add_library(moeq_validation OBJECT validation/reference.cpp validation/synthetic.cpp)
+add_library(moeq_validation OBJECT validation/bf16_pairs.cpp validation/reference.cpp validation/synthetic.cpp)
 target_include_directories(moeq_validation PRIVATE ${PROJECT_SOURCE_DIR}/include .)
 target_link_libraries(moeq_validation PRIVATE OpenMP::OpenMP_CXX)
 # The same code with its internals in reach, for the tests. moeq_core lacks a GPU back end, so that the emulation can

@@ -1,6 +1,6 @@
 # The lists are cached for the emulation, which compiles the same files for the host.
-set(host bank.cpp budget.cpp device.cpp experts.cpp gpu.cpp hybrid.cpp linear.cpp projection.cpp scratch.cpp stages.cpp
-         uploader.cpp)
+set(host bank.cpp budget.cpp device.cpp experts.cpp features.cpp gpu.cpp hybrid.cpp linear.cpp link.cpp projection.cpp
+         scratch.cpp self_test.cpp stages.cpp uploader.cpp)
 set(kernels formats_0 formats_1 formats_2 formats_3 floats tokens combine mirror plan retile router)
 list(TRANSFORM kernels REPLACE ".+" "${CMAKE_CURRENT_SOURCE_DIR}/kernels/\\0.cu")
 set(MOEQ_CUDA_KERNELS ${kernels} CACHE INTERNAL "")

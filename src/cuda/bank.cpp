@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 namespace moeq::cuda {
 namespace {
@@ -91,19 +92,18 @@ BankView BankLayout::view(const uint8_t* data, int64_t place_bytes) const {
         side_};
 }
 
-void BankLayout::send(Uploader& uploader, const Bank& packed, int64_t expert, uint8_t* to) {
-    static constexpr uint8_t kPadding[16] = {};
-    const auto send_all = [&](const Pieces& pieces) {
-        for (const std::span piece : pieces) {
-            uploader.send(to, piece.data(), std::ssize(piece));
-            to += piece.size();
+std::vector<BankLayout::Piece> BankLayout::pieces(const Bank& packed, int64_t expert) {
+    std::vector<Piece> all;
+    int64_t offset = 0;
+    const auto add = [&](const Pieces& table) {
+        for (const std::span piece : table) {
+            if (!piece.empty()) all.push_back({piece, std::exchange(offset, offset + std::ssize(piece))});
         }
+        offset = round_up(offset, 16);
     };
-    send_all(packed.memory.pieces(expert));
-    for (const Pieces& table : side_tables(packed, expert)) {
-        send_all(table);
-        send_all({std::span(kPadding, -bytes_of(table) & 15)});
-    }
+    add(packed.memory.pieces(expert));
+    for (const Pieces& table : side_tables(packed, expert)) add(table);
+    return all;
 }
 
 void BankLayout::retile(const Gpu& gpu, const uint8_t* from, int64_t from_stride, uint8_t* to, int64_t to_stride,

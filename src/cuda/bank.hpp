@@ -28,7 +28,17 @@ class BankLayout {
     BankView view(const uint8_t* data, int64_t place_bytes) const;
     const float* expert_scales() const { return reinterpret_cast<const float*>(expert_scales_.get()); }
 
-    static void send(Uploader& uploader, const Bank& packed, int64_t expert, uint8_t* to);
+    /// Some of an expert on the host, and where it goes among the bytes that are sent.
+    struct Piece {
+        std::span<const uint8_t> bytes;
+        int64_t offset;
+    };
+    static std::vector<Piece> pieces(const Bank& packed, int64_t expert);
+    /// Through an Uploader or a Link.
+    static void send(auto& sender, const Bank& packed, int64_t expert, uint8_t* to) {
+        for (const auto& [bytes, offset] : pieces(packed, expert))
+            sender.send(to + offset, bytes.data(), std::ssize(bytes));
+    }
     /// For experts that have been sent, each so many bytes after the last.
     void retile(const Gpu& gpu, const uint8_t* from, int64_t from_stride, uint8_t* to, int64_t to_stride, int64_t count,
                 runtime::Stream stream) const;

@@ -12,6 +12,8 @@ namespace moeq::cuda {
 /// One layer's experts: all on the host, and some on the GPU as well. A place there holds an expert's matrices.
 struct Tenant {
     std::vector<std::shared_ptr<const Bank>> banks;  ///< By Role.
+    /// Of the banks, if they are streamed. Freeing the GPU's memory below waits for the copies, before these go.
+    std::vector<std::shared_ptr<void>> pins;
     std::deque<BankLayout> layouts;
     std::vector<Part> parts;
     int64_t place_bytes = 0;

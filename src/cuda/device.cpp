@@ -2,6 +2,7 @@
 
 #include "cuda/hybrid.hpp"
 #include "cuda/linear.hpp"
+#include "cuda/self_test.hpp"
 #include "support/chunks.hpp"
 #include "support/errors.hpp"
 
@@ -45,6 +46,7 @@ class Device final : public gpu::Device, public std::enable_shared_from_this<Dev
   public:
     Device(int index, const ContextOptions& options, const Workers& host, const Probe& probe)
         : name_(concat("cuda:", index)), host_{host.team, host.executor, host.steady}, gpu_(index, probe) {
+        keep_working_features(gpu_, host_);
         if (options.vram_budget) hybrid_.emplace(gpu_, host_, options);
     }
 
@@ -112,7 +114,7 @@ class Device final : public gpu::Device, public std::enable_shared_from_this<Dev
         const runtime::UseDevice current(gpu_.index);
         Residents residents;
         for (const auto& bank : banks) residents.push_back(resident(*bank));
-        return std::make_unique<Linear>(gpu_, std::move(residents), options);
+        return std::make_unique<Linear>(gpu_, std::move(residents), Choices::of(options));
     }
 
     void route(const RouterConfig& config, const float* bias, const ConstMatrix& logits, const Matrix& ids,

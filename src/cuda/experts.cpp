@@ -25,8 +25,8 @@ ExpertLayer::ExpertLayer(Gpu& gpu, std::span<const BankLayout* const> layouts, c
     : gpu_(gpu), activation_(config.activation), weight_before_expert_(config.weight_before_expert) {
     const std::span<const float> biases[] = {config.down_bias, config.up_bias, config.gate_bias};
     for (size_t role = 0; role < layouts.size(); ++role)
-        projections_.emplace_back(gpu, *layouts[role], biases[role], options);
-    Projection::agree(std::span(projections_).subspan(kUp));
+        projections_.emplace_back(gpu, *layouts[role], biases[role], Choices::of(options));
+    if (gated()) projections_[kGate].agree_with(projections_[kUp]);
 }
 
 bool ExpertLayer::wants_matvec(const Load& load) const {
@@ -114,14 +114,14 @@ void ExpertLayer::run_gemm(Chunk& chunk) const {
     Stages& stages = chunk.stages;
     const Projection &up = projections_[kUp], &down = projections_[kDown];
     const bool together = gated() && projections_[kGate].matches(up) && up.held() != Held::f32;
-    const int longest_run = up.longest_run(stages.load());
+    const int longest_run = Projection::longest_run(projections_, stages.load());
     Tiling tilings[3] = {};
     for (size_t role = 0; role < projections_.size(); ++role) {
         tilings[role] = projections_[role].tiling(stages.load(), longest_run, together && role != kDown ? 2 : 1);
     }
     // The first product applies the usual activation itself, if it has whole sums.
-    const bool activates = together && tilings[kUp].splits == 1 && activation_.kind == Activation::Kind::silu &&
-                           up.holds_plain_bf16() && down.holds_plain_bf16() && !weight_before_expert_;
+    const bool activates = together && up.can_feed(down, tilings[kUp]) && activation_.kind == Activation::Kind::silu &&
+                           !weight_before_expert_;
     Tokens inputs{}, hidden{};
     Sums sums[3] = {};
     size_t scratch_bytes = 0;

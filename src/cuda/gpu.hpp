@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/features.hpp"
 #include "cuda/jobs.hpp"
 #include "cuda/kernels.hpp"
 #include "cuda/scratch.hpp"
@@ -12,6 +13,7 @@ struct Gpu {
     int index;
     runtime::Properties properties;
     int architecture;
+    Features features = Features::allowed();
     StreamScratch scratch;
     /// In pinned memory, so that the host can look without waiting.
     runtime::Memory bad_id;
@@ -29,7 +31,8 @@ struct Gpu {
     template <class Job>
     void launch(KernelOf<Job> kernel, const Job& job, int64_t blocks, int threads, int shared_bytes,
                 runtime::Stream stream) const {
-        if (blocks > 0) runtime::launch({blocks, threads, shared_bytes, stream, architecture >= 90}, kernel, job);
+        const bool dependent = architecture >= 90 && features.dependent_launch;
+        if (blocks > 0) runtime::launch({blocks, threads, shared_bytes, stream, dependent}, kernel, job);
     }
 };
 

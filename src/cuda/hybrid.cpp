@@ -48,7 +48,7 @@ struct HybridExperts::Chunk {
     Matrix host_x = {}, host_ids = {}, host_weights = {}, cpu_ids = {}, from_cpu = {};
     int32_t* places = nullptr;
     int32_t* counts = nullptr;
-    int32_t* batch_places = nullptr;
+    int32_t* batch_places = nullptr;  ///< For each batch that is streamed.
     std::span<int32_t> streamed = {};
     bool cpu_has_work = false;
 
@@ -72,8 +72,9 @@ HybridExperts::HybridExperts(Hybrid& shared, const gpu::ExpertsSource& source)
     batch_ = std::clamp<int64_t>(kBatchBytes / sent_bytes_, 1, ceil_div(tenant_->experts(), 4));
     // Where an expert runs changes its bits, so it must not depend on the batch.
     stream_tokens_ = source.options.batch_invariant ? kNever : shared.stream_tokens;
+    if (stream_tokens_ != kNever) pin_weights();
     if (stream_tokens_ == 0) {
-        const std::lock_guard lock(shared.link);
+        const std::lock_guard lock(shared.using_link);
         const Shape& shape = source.up->shape;
         int64_t& known = shared.measured_stream_tokens[concat(layer_.explain(1), shape.rows, " x ", shape.cols)];
         stream_tokens_ = known = known != 0 ? known : measure_stream_tokens();
@@ -83,10 +84,22 @@ HybridExperts::HybridExperts(Hybrid& shared, const gpu::ExpertsSource& source)
 
 HybridExperts::~HybridExperts() = default;
 
-void HybridExperts::send_expert(int64_t expert, uint8_t* to) const {
+void HybridExperts::pin_weights() {
+    for (const auto& bank : tenant_->banks) {
+        for (const panels::PanelArray* array : {&bank->memory, &bank->scales.scales(), &bank->scales.zeros()}) {
+            for (const std::span first : array->pieces(0))
+                tenant_->pins.push_back(share_pin({first.data(), first.size() * tenant_->experts()}));
+        }
+    }
+}
+
+/// As [matrix][place in the batch], so that neighbouring experts travel together.
+void HybridExperts::send_experts(std::span<const int32_t> experts, uint8_t* to) const {
     for (const Part& part : tenant_->parts) {
-        BankLayout::send(shared_.uploader, part.packed, expert, to);
-        to += part.layout.sent_bytes();
+        for (size_t i = 0; i < experts.size(); ++i)
+            BankLayout::send(shared_.link, part.packed, experts[i], to + i * part.layout.sent_bytes());
+        shared_.link.flush();
+        to += batch_ * part.layout.sent_bytes();
     }
 }
 
@@ -99,9 +112,10 @@ int64_t HybridExperts::measure_stream_tokens() const {
     };
     const runtime::Memory landing = runtime::allocate(batch_ * sent_bytes_, "measuring the link");
     const double to_send = seconds_of([&](int trial) {
-        for (int64_t i = 0; i < batch_; ++i) send_expert(expert(trial, i), landing.get() + i * sent_bytes_);
-        shared_.uploader.flush();
-        runtime::wait_for(shared_.uploader.stream());
+        std::vector<int32_t> batch(batch_);
+        for (int64_t i = 0; i < batch_; ++i) batch[i] = expert(trial, i);
+        send_experts(batch, landing.get());
+        runtime::wait_for(shared_.link.stream());
     });
     const auto on_cpu = [&](int64_t tokens) {
         const std::vector<float> x(tokens * hidden, 1), weights(tokens * batch_, 1);
@@ -150,7 +164,7 @@ void HybridExperts::run_chunk(Chunk& chunk, StageTimer& timer) const {
         chunk.from_cpu = take_rows(carver);
         chunk.places = take_lines<int32_t>(carver, tenant.experts());
         chunk.counts = take_lines<int32_t>(carver, tenant.experts());
-        chunk.batch_places = take_lines<int32_t>(carver, round_up(tenant.experts(), 64));
+        chunk.batch_places = take_lines<int32_t>(carver, ceil_div(tenant.experts(), batch_) * tenant.experts());
         chunk.streamed = {take_lines<int32_t>(carver, tenant.experts()), 0};
     });
     const bool may_stream =
@@ -208,13 +222,15 @@ void HybridExperts::mirror(const Chunk& chunk, bool with_x) const {
 /// The experts that are not resident, once the ids have come.
 void HybridExperts::run_others(Chunk& chunk, bool has_x, StageTimer& timer) const {
     divide(chunk);
-    if (!chunk.streamed.empty() || (chunk.cpu_has_work && !has_x)) {
-        const std::lock_guard lock(shared_.link);
-        if (chunk.cpu_has_work && !has_x) {
-            copy_matrix(chunk.host_x, chunk.x, shared_.uploader.stream());
-            runtime::wait_for(shared_.uploader.stream());
-        }
+    const bool needs_x = chunk.cpu_has_work && !has_x;
+    if (!chunk.streamed.empty() || needs_x) {
+        const runtime::Event x_has_come = runtime::make_event();
+        std::unique_lock lock(shared_.using_link);
+        if (needs_x) copy_matrix(chunk.host_x, chunk.x, shared_.link.stream());
+        runtime::record(x_has_come, shared_.link.stream());
         stream_experts(chunk, timer);
+        lock.unlock();
+        if (needs_x) runtime::wait_for(x_has_come);
     }
     if (chunk.cpu_has_work) on_cpu_(chunk.host_x, chunk.cpu_ids, chunk.host_weights, chunk.from_cpu);
 }
@@ -268,28 +284,28 @@ void HybridExperts::divide(Chunk& chunk) const {
     }
 }
 
-/// One batch travels while the GPU works on the one before.
+/// One batch travels while the GPU works on the one before. The CPU waits for neither.
 void HybridExperts::stream_experts(Chunk& chunk, StageTimer& timer) const {
     const Tenant& tenant = *tenant_;
-    Uploader& uploader = shared_.uploader;
+    const runtime::Stream link = shared_.link.stream();
     const int64_t places_bytes = 4 * round_up(tenant.experts(), 64);
     for (int64_t first = 0, turn = 0; first < std::ssize(chunk.streamed); first += batch_, turn ^= 1) {
         const std::span batch = chunk.streamed.subspan(first, std::min(batch_, std::ssize(chunk.streamed) - first));
         uint8_t* landing = chunk.landings[turn];
-        std::fill_n(chunk.batch_places, places_bytes / 4, -1);
-        for (size_t i = 0; i < batch.size(); ++i) chunk.batch_places[batch[i]] = static_cast<int32_t>(i);
-        runtime::order_after(shared_.consumed[turn], uploader.stream());
-        uploader.send(landing, chunk.batch_places, places_bytes);
-        for (size_t i = 0; i < batch.size(); ++i) send_expert(batch[i], landing + places_bytes + i * sent_bytes_);
-        uploader.flush();
-        runtime::record(shared_.landed, uploader.stream());
+        int32_t* places = chunk.batch_places + first / batch_ * tenant.experts();
+        std::fill_n(places, tenant.experts(), -1);
+        for (size_t i = 0; i < batch.size(); ++i) places[batch[i]] = static_cast<int32_t>(i);
+        runtime::order_after(shared_.consumed[turn], link);
+        runtime::copy(landing, places, 4 * tenant.experts(), link);
+        send_experts(batch, landing + places_bytes);
+        runtime::record(shared_.landed, link);
 
         runtime::order_after(shared_.landed, chunk.stream);
         const uint8_t* from = landing + places_bytes;
         for (const Part& part : tenant.parts) {
-            part.layout.retile(shared_.gpu, from, sent_bytes_, chunk.tiles + part.offset, tenant.place_bytes,
-                               std::ssize(batch), chunk.stream);
-            from += part.layout.sent_bytes();
+            part.layout.retile(shared_.gpu, from, part.layout.sent_bytes(), chunk.tiles + part.offset,
+                               tenant.place_bytes, std::ssize(batch), chunk.stream);
+            from += batch_ * part.layout.sent_bytes();
         }
         layer_.run(tenant.at(chunk.tiles, landing), chunk.partial, chunk.x, chunk.ids, chunk.weights, chunk.partial,
                    chunk.stream, timer);
@@ -298,9 +314,10 @@ void HybridExperts::stream_experts(Chunk& chunk, StageTimer& timer) const {
 }
 
 std::string HybridExperts::explain(int64_t tokens) const {
-    return concat(layer_.explain(tokens),
-                  "\noutside the budget: ", tokens >= stream_tokens_ ? "streamed" : "on the CPU",
-                  stream_tokens_ == kNever ? "" : concat(" (streamed from ", stream_tokens_, " tokens on)"));
+    const char* source = std::ranges::count(tenant_->pins, nullptr) == 0 ? "" : ", from memory that cannot be pinned";
+    return concat(
+        layer_.explain(tokens), "\noutside the budget: ", tokens >= stream_tokens_ ? "streamed" : "on the CPU",
+        stream_tokens_ == kNever ? "" : concat(" (streamed from ", stream_tokens_, " tokens on", source, ")"));
 }
 
 }  // namespace moeq::cuda

@@ -3,6 +3,7 @@
 #include <list>
 
 #include "cuda/budget.hpp"
+#include "cuda/link.hpp"
 
 namespace moeq::cuda {
 
@@ -16,23 +17,20 @@ struct Hybrid {
     StreamScratch pinned{runtime::allocate_pinned};
 
     /// Held for all that follows.
-    std::mutex link;
-    Uploader uploader;
+    std::mutex using_link;
+    Link link;
     runtime::Event landed = runtime::make_event();
     runtime::Event consumed[2] = {runtime::make_event(), runtime::make_event()};
     /// By a layer's kernels and shape.
     std::map<std::string, int64_t> measured_stream_tokens;
 
     Hybrid(Gpu& gpu, const Workers& host, const ContextOptions& options)
-        : gpu(gpu),
-          budget(gpu, host, options.vram_budget.value_or(0)),
-          stream_tokens(options.stream_tokens),
-          uploader(host) {}
+        : gpu(gpu), budget(gpu, host, options.vram_budget.value_or(0)), stream_tokens(options.stream_tokens) {}
 };
 
-/// A layer whose experts run in three ways. Those in the budget run on the GPU. Meanwhile the CPU streams it those
-/// others that have many tokens, and then computes the rest. A call waits for its ids, but not for its result. In a
-/// graph nothing is streamed, and the CPU's part is a node beside the GPU's.
+/// A layer whose experts run in three ways at once. Those in the budget run on the GPU, which then fetches those others
+/// that have many tokens. The CPU computes the rest. A call waits for its ids, but not for its result. In a graph
+/// nothing is streamed, and the CPU's part is a node beside the GPU's.
 class HybridExperts final : public gpu::Experts {
   public:
     HybridExperts(Hybrid& shared, const gpu::ExpertsSource& source);
@@ -46,6 +44,7 @@ class HybridExperts final : public gpu::Experts {
   private:
     struct Chunk;
 
+    void pin_weights();
     int64_t measure_stream_tokens() const;
     void run_chunk(Chunk& chunk, StageTimer& timer) const;
     void mirror(const Chunk& chunk, bool with_x) const;
@@ -53,7 +52,7 @@ class HybridExperts final : public gpu::Experts {
     void record_others(const Chunk& chunk, const runtime::Event& mirrored) const;
     void divide(Chunk& chunk) const;
     void stream_experts(Chunk& chunk, StageTimer& timer) const;
-    void send_expert(int64_t expert, uint8_t* to) const;
+    void send_experts(std::span<const int32_t> experts, uint8_t* to) const;
 
     Hybrid& shared_;
     std::shared_ptr<Tenant> tenant_;

@@ -132,7 +132,7 @@ struct GemmJob {
     BankView banks[2];
     Sums out[2];
     bool gated;
-    /// If it has codes, a gated SiLU of the sums goes there in bf16, in their place.
+    /// If it has codes, a gated SiLU of the sums goes there in their place, held like `tokens`.
     Tokens activated;
     Activation activation;
     int kernel_format;
@@ -260,7 +260,15 @@ inline constexpr int kGemmControlBytes = 1024;
 inline constexpr int kMostTokenStages = 8, kMostWeightStages = 6, kMostGemmWarps = 16;
 inline constexpr int kPanelsPerWarp = 2;
 /// The most tokens that the smallest and the largest GEMM take at once.
-inline constexpr int kShortestRun = 32, kLongestRun = 128;
+inline constexpr int kShortestRun = 32, kLongestRun = 128, kLongestInt8Run = 64;
+/// What each warp of a GEMM has to itself, besides its stages.
+MOEQ_INLINE constexpr int gemm_room_bytes(Held held) {
+    return held == Held::int8 ? kPanelsPerWarp * kPanelRows * kLineBytes : (held == Held::fp8 ? 4 * kLongestRun : 0);
+}
+/// Whether a GEMM with these tokens can write more of their kind.
+MOEQ_INLINE constexpr bool gemm_activates(Held held) {
+    return held == Held::bf16 || held == Held::int8 || held == Held::fp8;
+}
 /// The f32 product and dequantization work on this many rows and tokens, with a thread for each step.
 inline constexpr int kFloatTile = 32, kFloatThreads = 128, kFloatSharedBytes = 2 * kFloatTile * (kChunkCols + 4) * 4;
 inline constexpr int kRouteWarps = 4, kRouteSharedBytes = kRouteWarps * kMaxTopK * 12;

@@ -21,6 +21,8 @@ struct FormatKernels {
     int matvec_warps;  ///< The most in a block.
     /// For runs of up to 32, 64 and 128 tokens.
     GemmKernel gemms[3];
+    /// Null unless `integer_matvec`.
+    GemmKernel int8_gemm;
     /// For a format that tensor cores take as it is, with tokens held in this type. Otherwise null.
     GemmKernel native_gemm;
     Held native;

@@ -56,7 +56,7 @@ inline constexpr int kLineBytes = 128;
 inline constexpr int kLineGroupBytes = kGroupRows * kLineBytes;
 
 /// The type that tokens are held in for a product.
-enum class Held { f32, bf16, fp8, mxfp4, nvfp4 };
+enum class Held { f32, bf16, int8, fp8, mxfp4, nvfp4 };
 
 /// Codes are [chunk][group][line][row][128 bytes], and scales [chunk][row][bytes]. FP4 fills half of its line, and
 /// f32 is plain: [chunk][row][128 floats].
@@ -69,9 +69,25 @@ MOEQ_INLINE constexpr TokenShape token_shape(Held held) {
     switch (held) {
         case Held::f32: return {4 * kChunkCols, 0};
         case Held::bf16: return {2 * kLineBytes, 0};
+        case Held::int8: return {kLineBytes, 32};
         case Held::nvfp4: return {kLineBytes, 8};
         default: return {kLineBytes, 4};
     }
+}
+
+/// What goes with a step of a token in int8.
+struct alignas(8) Int8Step {
+    /// A scale keeps only these, so that three times it is exact.
+    static constexpr uint32_t kScaleBits = ~3U;
+
+    float scale;
+    /// Of the codes of each 16 columns, as two int16.
+    uint32_t half_sums;
+};
+
+/// Those of a chunk are [group][step][row].
+MOEQ_INLINE constexpr int int8_step_offset(int row, int step) {
+    return ((row / kGroupRows * (kChunkCols / kStepCols) + step) * kGroupRows + row % kGroupRows) * sizeof(Int8Step);
 }
 
 MOEQ_INLINE constexpr int swizzled(int row, int byte) { return row * kLineBytes + (byte ^ (row * 16)); }

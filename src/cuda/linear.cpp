@@ -14,10 +14,9 @@ bool takes_sums(const Matrix& y, const Sums& sums) {
 
 }  // namespace
 
-Linear::Linear(Gpu& gpu, std::vector<std::shared_ptr<const Resident>> banks, const Options& options)
+Linear::Linear(Gpu& gpu, std::vector<std::shared_ptr<const Resident>> banks, const Choices& choices)
     : gpu_(gpu), banks_(std::move(banks)) {
-    for (const auto& bank : banks_) projections_.emplace_back(gpu, bank->layout(), std::span<const float>(), options);
-    Projection::agree(projections_);
+    for (const auto& bank : banks_) projections_.emplace_back(gpu, bank->layout(), std::span<const float>(), choices);
 }
 
 bool Linear::wants_matvec(const Load& load) const {
@@ -31,9 +30,9 @@ void Linear::run(const ConstMatrix& x, const ConstMatrix& ids, std::span<const M
     StageTimer timer(call);
     const bool dense = ids.data == nullptr;
     const int64_t tokens = dense ? x.rows : ids.rows, slots = dense ? 1 : ids.cols, x_rows = x.rows / tokens;
-    int64_t largest_sums = 0;
-    for (const Projection& projection : projections_) largest_sums = std::max(largest_sums, sums_bytes(projection));
-    const int64_t most = chunk_tokens(tokens, slots, token_bytes(projections_[0]) + largest_sums);
+    int64_t per_slot = 0;
+    for (const Projection& one : projections_) per_slot = std::max(per_slot, token_bytes(one) + sums_bytes(one));
+    const int64_t most = chunk_tokens(tokens, slots, per_slot);
 
     for (int64_t first = 0; first < tokens; first += most) {
         const int64_t count = std::min(most, tokens - first);
@@ -58,15 +57,13 @@ void Linear::run(const ConstMatrix& x, const ConstMatrix& ids, std::span<const M
 
 void Linear::run_gemm(Stages& stages, const ConstMatrix& x, std::span<const Matrix> outputs, int64_t first_output,
                       runtime::Stream stream, StageTimer& timer) const {
-    Tokens tokens{};
-    Carver for_sums;  // which each product uses in turn
+    Carver after_plan;  // which each product uses in turn
     const gpu::Scratch scratch = gpu_.scratch.carve(stream, [&](Carver& carver) {
-        stages.carve_plan(carver, projections_[0].longest_run(stages.load()));
-        tokens = stages.carve_tokens(carver, projections_[0]);
-        for_sums = carver;
+        stages.carve_plan(carver, Projection::longest_run(projections_, stages.load()));
+        after_plan = carver;
         for (const Projection& projection : projections_) {
-            Carver one = for_sums;
-            Stages::carve_sums(one, projection, stages.tiling(projection), tokens);
+            Carver one = after_plan;
+            Stages::carve_sums(one, projection, stages.tiling(projection), stages.carve_tokens(one, projection));
             if (one.used() > carver.used()) carver = one;
         }
     });
@@ -75,13 +72,15 @@ void Linear::run_gemm(Stages& stages, const ConstMatrix& x, std::span<const Matr
     timer.lap(&StageTimes::plan);
     ScatterJob scatter{};
     scatter.x = x;
-    stages.run_scatter(scatter, projections_[0], tokens);
-    timer.lap(&StageTimes::quantize);
     for (size_t i = 0; i < outputs.size(); ++i) {
+        Carver carver = after_plan;
+        const Tokens tokens = stages.carve_tokens(carver, projections_[i]);
+        if (i == 0 || !projections_[i].holds_like(projections_[i - 1]))
+            stages.run_scatter(scatter, projections_[i], tokens);
+        timer.lap(&StageTimes::quantize);
         const Placed matrix{&projections_[i], banks_[i]->view()};
         const Tiling tiling = stages.tiling(projections_[i]);
         const Matrix y = outputs[i].slice(first_output, stages.slots().count);
-        Carver carver = for_sums;
         Sums sums = Stages::carve_sums(carver, projections_[i], tiling, tokens);
         const bool direct = stages.plan().runs == nullptr && takes_sums(y, sums);
         if (direct) sums = {static_cast<float*>(y.data), y.stride, 0, 1, nullptr, {}};

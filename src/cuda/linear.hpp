@@ -7,7 +7,7 @@ namespace moeq::cuda {
 /// Products of the same tokens with each of some banks.
 class Linear final : public gpu::Linear {
   public:
-    Linear(Gpu& gpu, std::vector<std::shared_ptr<const Resident>> banks, const Options& options);
+    Linear(Gpu& gpu, std::vector<std::shared_ptr<const Resident>> banks, const Choices& choices);
 
     void run(const ConstMatrix& x, const ConstMatrix& ids, std::span<const Matrix> outputs,
              const CallOptions& call) const override;

@@ -42,44 +42,61 @@ int choose_splits(int64_t pieces, int blocks, int tiles, int most, double tiles_
 
 }  // namespace
 
-Projection::Projection(const Gpu& gpu, const BankLayout& layout, std::span<const float> bias, const Options& options)
+Projection::Projection(const Gpu& gpu, const BankLayout& layout, std::span<const float> bias, const Choices& choices)
     : gpu_(&gpu),
       layout_(&layout),
       kernels_(find_kernels(*layout.kernels)),
       bias_(upload(std::as_bytes(bias))),
-      precision_(options.precision),
-      family_(options.kernel),
-      batch_invariant_(options.batch_invariant),
-      rounding_(options.precision) {
-    for (const GemmKernel& kernel : {kernels_.gemms[0], kernels_.gemms[1], kernels_.gemms[2], kernels_.native_gemm}) {
+      precision_(choices.precision),
+      family_(choices.kernel),
+      batch_invariant_(choices.batch_invariant) {
+    for (const GemmKernel& kernel :
+         {kernels_.gemms[0], kernels_.gemms[1], kernels_.gemms[2], kernels_.int8_gemm, kernels_.native_gemm}) {
         if (kernel.function != nullptr)
             runtime::allow_shared_bytes(runtime::erase(kernel.function), gpu.properties.shared_bytes_per_block);
     }
-    // bf16 has fewer digits than these.
-    if (precision_ == Precision::f32 || precision_ == Precision::f16) return;
-    if (runs_natively(gpu, layout, kernels_.native, precision_)) {
-        held_ = kernels_.native;
+    if (precision_ == Precision::f32 || precision_ == Precision::f16) {
+        hold_in({});  // bf16 has fewer digits than these
+    } else if (runs_natively(gpu, layout, kernels_.native, precision_)) {
+        hold_in({kernels_.native});
+    } else if (kernels_.integer_matvec && precision_ == Precision::int8) {
+        hold_in({Held::int8});
+    } else if (kernels_.integer_matvec && precision_ == Precision::automatic) {
+        hold_in({Held::bf16, Held::int8});
     } else {
-        hold_in_bf16();
+        hold_in({Held::bf16});
     }
 }
 
-void Projection::hold_in_bf16() {
-    held_ = Held::bf16;
-    rounding_ = precision_ >= Precision::fp8 ? precision_ : Precision::f32;
+void Projection::hold_in(std::initializer_list<Held> wanted) {
+    const auto is_allowed = [&](Held held) {
+        return (gpu_->architecture < 90 || gpu_->features.bulk_copies) &&
+               (gpu_->architecture != 90 || gpu_->features.wgmma || held == Held::int8);
+    };
+    const auto* found = std::ranges::find_if(wanted, is_allowed);
+    held_ = found != wanted.end() ? *found : Held::f32;
+    const bool is_only_held = precision_ <= Precision::int8 || (precision_ == Precision::bf16 && held_ == Held::bf16);
+    rounding_ = held_ == Held::int8 ? Precision::int8 : (is_only_held ? Precision::f32 : precision_);
 }
 
-void Projection::agree(std::span<Projection> readers) {
-    const auto like_the_first = [&](const Projection& reader) {
-        return reader.held_ == readers[0].held_ &&
-               reader.kernels_.nibble_distance == readers[0].kernels_.nibble_distance;
-    };
-    if (readers[0].held_ == Held::f32 || std::ranges::all_of(readers, like_the_first)) return;
-    for (Projection& reader : readers) reader.hold_in_bf16();
+bool Projection::holds_like(const Projection& other) const {
+    return held_ == other.held_ && (held_ < Held::mxfp4 || kernels_.nibble_distance == other.kernels_.nibble_distance);
+}
+
+void Projection::agree_with(Projection& other) {
+    if (holds_like(other)) return;
+    hold_in({Held::bf16});
+    other.hold_in({Held::bf16});
 }
 
 Finish Projection::finish() const {
     return {layout_->expert_scales(), reinterpret_cast<const float*>(bias_.get()), static_cast<int>(shape().rows)};
+}
+
+bool Projection::can_feed(const Projection& next, const Tiling& tiling) const {
+    if (!gemm_activates(held_) || next.held_ != held_ || tiling.splits != 1) return false;
+    if (held_ == Held::bf16) return next.rounding_ == Precision::f32;
+    return tiling.warps * kPanelRows % activation_format(next.rounding_).block_cols == 0;
 }
 
 bool Projection::wants_matvec(const Load& load) const {
@@ -93,18 +110,29 @@ bool Projection::wants_matvec(const Load& load) const {
 
 int Projection::longest_run(const Load& load) const {
     const bool has_room = gpu_->properties.shared_bytes_per_block >= 160 << 10;
+    const int limit =
+        held_ == Held::f32 ? kFloatTile : (held_ == Held::int8 || !has_room ? kLongestInt8Run : kLongestRun);
     const int wanted = gpu_->probe.tile_tokens;
     require(gpu_->probe.tile_rows == 0, "on CUDA a tile's rows follow from its tokens");
-    require(wanted == 0 ||
-                (held_ != Held::f32 && (wanted == kShortestRun || wanted == 64 || (wanted == kLongestRun && has_room))),
-            "a CUDA tile has 32 or 64 tokens, or 128 with 160 KiB of shared memory; that of f32 is fixed");
+    require(wanted == 0 || ((wanted == kShortestRun || wanted == 64 || wanted == kLongestRun) && wanted <= limit),
+            "a CUDA tile has 32, 64 or 128 tokens, and this one at most ", limit);
     if (wanted != 0) return wanted;
-    if (held_ == Held::f32) return kFloatTile;
     // What nearly all experts stay under if routing is even.
     const double mean = static_cast<double>(load.slots) / static_cast<double>(load.experts);
     const double most = load.experts == 1 ? mean : mean + std::sqrt(mean);
-    if (most <= kShortestRun && held_ == Held::bf16) return kShortestRun;
-    return most <= 64 || !has_room ? 64 : kLongestRun;
+    if (most <= kShortestRun && held_ <= Held::int8) return kShortestRun;
+    return std::min(limit, most <= 64 ? 64 : kLongestRun);
+}
+
+int Projection::longest_run(std::span<const Projection> all, const Load& load) {
+    int least = kLongestRun;
+    for (const Projection& one : all) least = std::min(least, one.longest_run(load));
+    return least;
+}
+
+const GemmKernel& Projection::gemm_for(int longest_run) const {
+    if (held_ == Held::bf16) return kernels_.gemms[longest_run / 64];
+    return held_ == Held::int8 ? kernels_.int8_gemm : kernels_.native_gemm;
 }
 
 Tiling Projection::tiling(const Load& load, int longest_run, int banks) const {
@@ -116,7 +144,7 @@ Tiling Projection::tiling(const Load& load, int longest_run, int banks) const {
     tiling.shared_bytes = kFloatSharedBytes;
     int blocks_per_processor = 4;
     if (held_ != Held::f32) {
-        const GemmKernel& kernel = held_ == Held::bf16 ? kernels_.gemms[longest_run / 64] : kernels_.native_gemm;
+        const GemmKernel& kernel = gemm_for(longest_run);
         tiling.kernel = kernel.function;
         // Eight warps share a copy of the tokens, or four where that lets more of them run.
         tiling.warps = kernel.most_warps % 8 == 0 ? 8 : 4;
@@ -128,7 +156,8 @@ Tiling Projection::tiling(const Load& load, int longest_run, int banks) const {
             constexpr int kReservedBytes = 1024;  // by the driver, for each block
             const int room = std::min(gpu.shared_bytes_per_block,
                                       gpu.shared_bytes_per_processor / blocks_per_processor - kReservedBytes);
-            const int fixed = kGemmControlBytes + tiling.token_stages * token_bytes;
+            const int fixed =
+                kGemmControlBytes + tiling.token_stages * token_bytes + tiling.warps * gemm_room_bytes(held_);
             tiling.weight_stages = std::min((room - fixed) / (tiling.warps * stage_bytes), kMostWeightStages);
             tiling.shared_bytes = fixed + tiling.weight_stages * tiling.warps * stage_bytes;
             if (tiling.weight_stages >= 2) break;
@@ -173,7 +202,9 @@ std::string Projection::explain(const Load& load, bool matvec) const {
     const std::string type = rounding_ == Precision::f32
                                  ? holder
                                  : concat(precision_name(rounding_), native ? "" : " held in ", native ? "" : holder);
-    return concat(start, type, ", up to ", longest_run(load), " tokens at once");
+    const std::string missing = gpu_->architecture >= 90 ? gpu_->features.missing() : "";
+    return concat(start, type, ", up to ", longest_run(load), " tokens at once", missing.empty() ? "" : ", without ",
+                  missing);
 }
 
 }  // namespace moeq::cuda

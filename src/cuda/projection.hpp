@@ -29,14 +29,24 @@ struct Tiling {
     int weight_stages;
 };
 
+/// What an operator's options say of its kernels.
+struct Choices {
+    Precision precision;
+    Kernel kernel;
+    bool batch_invariant = false;
+
+    static Choices of(const Options& options) { return {options.precision, options.kernel, options.batch_invariant}; }
+};
+
 /// A bank with the kernels chosen for it.
 class Projection {
   public:
     /// The layout must outlive this.
-    Projection(const Gpu& gpu, const BankLayout& layout, std::span<const float> bias, const Options& options);
+    Projection(const Gpu& gpu, const BankLayout& layout, std::span<const float> bias, const Choices& choices);
 
     /// Products that read the same tokens need them held in the same way.
-    static void agree(std::span<Projection> readers);
+    bool holds_like(const Projection& other) const;
+    void agree_with(Projection& other);
 
     const BankLayout& layout() const { return *layout_; }
     const Shape& shape() const { return layout_->shape; }
@@ -45,18 +55,23 @@ class Projection {
     Held held() const { return held_; }
     /// What tokens are rounded to on their way to being held; f32 if that is all.
     Precision rounding() const { return rounding_; }
-    bool holds_plain_bf16() const { return held_ == Held::bf16 && rounding_ == Precision::f32; }
+    /// Whether a gated GEMM with this tiling can write the tokens of `next`.
+    bool can_feed(const Projection& next, const Tiling& tiling) const;
     /// Whether one launch can take both.
     bool matches(const Projection& other) const { return kernels_.matvec == other.kernels_.matvec; }
 
     bool wants_matvec(const Load& load) const;
-    int longest_run(const Load& load) const;
+    /// Of products that share a plan.
+    static int longest_run(std::span<const Projection> all, const Load& load);
     /// For a launch with this many banks like this one.
     Tiling tiling(const Load& load, int longest_run, int banks) const;
     std::string explain(const Load& load, bool matvec) const;
 
   private:
-    void hold_in_bf16();
+    /// In the first of these that the GPU's features allow, or else in f32.
+    void hold_in(std::initializer_list<Held> wanted);
+    int longest_run(const Load& load) const;
+    const GemmKernel& gemm_for(int longest_run) const;
 
     const Gpu* gpu_;
     const BankLayout* layout_;
@@ -66,7 +81,7 @@ class Projection {
     Kernel family_;
     bool batch_invariant_;
     Held held_ = Held::f32;
-    Precision rounding_;
+    Precision rounding_ = Precision::f32;
 };
 
 }  // namespace moeq::cuda

@@ -45,6 +45,8 @@ class UseDevice {
 Memory allocate(size_t bytes, const char* purpose);
 /// In the host's memory, where kernels can also reach it.
 Memory allocate_pinned(size_t bytes, const char* purpose);
+/// Lets every GPU copy from this memory of the host's by itself. Null if the system refuses.
+std::shared_ptr<void> pin(const void* pages, size_t bytes);
 /// Allocated and freed in a stream's order.
 Memory allocate_on(Stream stream, size_t bytes);
 /// -1 for the host.

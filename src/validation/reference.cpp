@@ -8,6 +8,7 @@
 
 #include "moe/arguments.hpp"
 #include "quantize/activations.hpp"
+#include "validation/bf16_pairs.hpp"
 
 namespace moeq::validation {
 namespace {
@@ -132,7 +133,8 @@ Precision precision_in(std::string_view explanation) {
 Rounding rounding_in(std::string_view line) {
     const auto has = [&](const char* text) { return line.find(text) != std::string_view::npos; };
     if (has("metal ")) return {.both = precision_in(line)};
-    return {precision_in(line), has("sm_") && has("bf16,") ? Precision::bf16 : Precision::f32};
+    if (has("sm_") && has("bf16,")) return {precision_in(line), Precision::bf16, true};
+    return {precision_in(line)};
 }
 
 double relative_l2(std::span<const float> got, std::span<const double> want) {
@@ -169,6 +171,7 @@ std::vector<double> reference_product(const Weights& weights, int64_t expert, st
             unscaled.dequantize(expert, r, std::span(decoded).first(std::min(kRowsAtOnce, rows - r) * cols));
         }
         float* row = &decoded[r % kRowsAtOnce * cols];
+        if (rounding.in_pairs) round_as_bf16_pairs(unscaled, expert, r, {row, static_cast<size_t>(cols)});
         round_activations(rounding.both, row, cols);
         for (int64_t t = 0; t < tokens; ++t) {
             double sum = 0;

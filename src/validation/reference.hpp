@@ -25,6 +25,8 @@ struct Rounding {
     Precision activations = Precision::f32;
     /// A GPU's matrix unit takes both in this type: bf16, or f16 with a power of two for each row.
     Precision both = Precision::f32;
+    /// Whether weights get there as bf16_pairs.hpp says.
+    bool in_pairs = false;
 
     auto operator<=>(const Rounding&) const = default;
 };

@@ -1,5 +1,5 @@
 # The same tests, and those that every CPU path has, run on a GPU and in the emulation.
-add_library(moeq_cuda_suites OBJECT hybrid_test.cpp layers_test.cpp paths.cpp products_test.cpp stages_test.cpp)
+add_library(moeq_cuda_suites OBJECT faults_test.cpp hybrid_test.cpp layers_test.cpp paths.cpp products_test.cpp stages_test.cpp)
 target_link_libraries(moeq_cuda_suites PUBLIC moeq_test_settings)
 
 if(MOEQ_CUDA)

@@ -64,17 +64,23 @@ TEST_P(Layers, GiveATokenTheSameBitsInAnyBatchIfAsked) {
 /// Unsplit sums are activated by the product that makes them, unless the routing weights come before the experts.
 TEST_P(Layers, ActivateInTheFirstProductAsTheyDoApart) {
     const Floats biases = gaussian(int64_t{2} * 141 * 2, rng_);
-    for (const int64_t tokens : {5, 40, 140}) {
-        Problem problem("nvfp4_hf", "nvfp4_hf", "f16", {2, 141, 64}, tokens, 2, rng_);
+    const auto compare = [&](Format format, Format down, Precision precision, int64_t rows, int64_t tokens) {
+        Problem problem(format, format, down, {2, rows, 64}, tokens, 2, rng_);
         std::ranges::fill(problem.weights, 1);
-        problem.layer.experts = {Activation::named("swiglu_oai"), std::span(biases).first(282),
-                                 std::span(biases).last(282)};
+        problem.layer.experts = {Activation::named("swiglu_oai"), std::span(biases).first(2 * rows),
+                                 std::span(biases).last(2 * rows)};
         problem.layer.experts.activation.up_limit = 1;
-        const Options unsplit{context(), Precision::automatic, Kernel::gemm, true};
+        const Options unsplit{context(), precision, Kernel::gemm, true};
         expect_accurate(problem, unsplit);
         const Floats together = run(problem.build(unsplit), problem.x, problem.ids, problem.weights);
         problem.layer.experts.weight_before_expert = true;
-        EXPECT_EQ(together, run(problem.build(unsplit), problem.x, problem.ids, problem.weights)) << tokens;
+        EXPECT_EQ(together, run(problem.build(unsplit), problem.x, problem.ids, problem.weights))
+            << format.name() << ", " << tokens;
+    };
+    for (const int64_t tokens : {5, 40, 140}) compare("nvfp4_hf", "f16", Precision::automatic, 141, tokens);
+    for (const int64_t tokens : {5, 107}) {
+        compare("q4_1", "int4", Precision::int8, 136, tokens);
+        compare("fp8_block", "fp8_block", Precision::fp8, 141, tokens);
     }
 }
 

@@ -15,8 +15,9 @@ Context OnEveryPath::context(int threads) {
 
 std::vector<Options> OnEveryPath::every_setting(int threads) {
     // Only the GEMM differs between kinds of GPU.
-    std::vector<Options> settings = {{context(threads), Precision::int8, Kernel::gemm}};
+    std::vector<Options> settings = {{context(threads), Precision::automatic, Kernel::gemm}};
     if (GetParam() != gpu_kinds().back()) return settings;
+    settings.push_back({context(threads), Precision::int8, Kernel::gemm});
     settings.push_back({context(threads), Precision::int8, Kernel::matvec});
     settings.push_back({context(threads), Precision::f32});
     return settings;

@@ -28,10 +28,11 @@ TEST_P(Products, TakeAnyNumberOfTokensRowsAndSplits) {
     for (const Shape shape : {Shape{1, 1, 256}, {1, 48, 2304}, {1, 530, 256}}) {
         const Weights weights = random_weights("q4_k", shape, rng_);
         for (const int64_t tokens : {1, 16, 17, 64, 129}) {
-            ASSERT_LT(error_rounded_alike(weights, {context(), Precision::automatic, Kernel::gemm},
-                                          gaussian(tokens * shape.cols, rng_)),
-                      kRoundedAlike)
-                << shape.rows << " rows, " << tokens << " tokens";
+            const Floats x = gaussian(tokens * shape.cols, rng_);
+            for (const Precision precision : {Precision::bf16, Precision::int8}) {
+                ASSERT_LT(error_rounded_alike(weights, {context(), precision, Kernel::gemm}, x), kRoundedAlike)
+                    << shape.rows << " rows, " << tokens << " tokens, " << precision_name(precision);
+            }
         }
     }
 }

@@ -72,7 +72,7 @@ TEST_P(Stages, OffsetsPast32Bits) {
     const std::vector<double> want = validation::reference_product(weights, 2, doubles(x));
     const Ids ids = {2};
     for (const Options& options : every_setting()) {
-        const cuda::Projection projection(gpu, bank.layout(), {}, options);
+        const cuda::Projection projection(gpu, bank.layout(), {}, cuda::Choices::of(options));
         const cuda::Placed matrix{&projection, bank.layout().view(sparse, kApart)};
         cuda::Stages stages(gpu, rows_of(ids, 1), 3, nullptr, nullptr);
         Floats y = nans(16);

@@ -3,6 +3,7 @@
 #include <cstring>
 #include <vector>
 
+#include "cuda/machine.hpp"
 #include "emulation/threads.hpp"
 
 namespace moeq::emulation {
@@ -35,7 +36,7 @@ void wait_for_copies(Barrier* barrier, int parity) {
     while (barrier->half_phases % 4 == 2U * parity) wait_for_change(barrier->half_phases);
     if (barrier->half_phases % 4 != 2U * parity + 1) return;
     for (const Copy& copy : under_way) {
-        if (copy.barrier == barrier) std::memcpy(copy.to, copy.from, copy.bytes);
+        if (copy.barrier == barrier && !test::faults.bulk_copies_are_wrong) std::memcpy(copy.to, copy.from, copy.bytes);
     }
     std::erase_if(under_way, [&](const Copy& copy) { return copy.barrier == barrier; });
     ++barrier->half_phases;

@@ -54,6 +54,8 @@ void compare_fp4(const char* what) {
 int main() {
     constexpr auto kK = GMMA::Major::K;
     compare_instruction<SM80_16x8x16_F32BF16BF16F32_TN>("mma bf16", 2);
+    compare_instruction<SM80_16x8x32_S32U8S8S32_TN>("mma int8", 4);
+    compare_instruction<SM80_16x8x16_S32U8S8S32_TN>("mma int8 of 16 columns", 4);
     compare_instruction<SM89_16x8x32_F32E4M3E4M3F32_TN>("mma e4m3", 4);
     compare_instruction<SM90_64x64x16_F32BF16BF16_RS<kK, kK>, false>("wgmma bf16", 2);
     compare_instruction<SM90_64x64x32_F32E4M3E4M3_RS_TN<>, false>("wgmma e4m3", 4);

@@ -90,13 +90,25 @@ inline const uint8_t* landed(const uint8_t* address) { return address; }
     }
     return result;
 }
+inline uint32_t in_register(uint32_t constant) { return constant; }
+inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits = 0) { return (word & mask) | bits; }
 inline int dot4(uint32_t unsigned_bytes, uint32_t signed_bytes, int sum) {
     for (int at = 0; at < 32; at += 8)
         sum += static_cast<uint8_t>(unsigned_bytes >> at) * static_cast<int8_t>(signed_bytes >> at);
     return sum;
 }
-inline uint32_t add_byte_times(uint32_t bytes, int index, uint32_t factor, uint32_t sum) {
-    return sum + (bytes >> (8 * index) & 255) * static_cast<uint16_t>(factor);
+inline int dot2(uint32_t halves, uint32_t bytes, int sum) {
+    return sum + static_cast<int16_t>(halves) * static_cast<int8_t>(bytes) +
+           static_cast<int16_t>(halves >> 16) * static_cast<int8_t>(bytes >> 8);
+}
+
+inline uint32_t half_twice(uint32_t word, int half) { return (word >> (16 * half) & 0xFFFF) * 0x10001; }
+[[gnu::noinline, gnu::no_sanitize_address]] inline uint32_t fma_bf16_pairs(uint32_t a, uint32_t b, uint32_t c) {
+    const auto half = [&](int at) -> uint32_t {
+        return f32_to_bf16(
+            static_cast<float>(double{bf16_to_f32(a >> at)} * bf16_to_f32(b >> at) + bf16_to_f32(c >> at)));
+    };
+    return half(0) | half(16) << 16;
 }
 
 inline float sigmoid(float value) { return 1 / (1 + std::exp(-value)); }
@@ -106,6 +118,7 @@ inline float at_least(float value, float limit) { return limit > value || std::i
 inline float from_f16(uint32_t bits) { return f16_to_f32(bits); }
 inline uint32_t to_f16(float value) { return f32_to_f16(value); }
 inline uint32_t to_bf16_pair(float low, float high) { return f32_to_bf16(low) | uint32_t{f32_to_bf16(high)} << 16; }
+inline uint16_t to_e4m3_pair(float low, float high) { return f32_to_e4m3(low) | f32_to_e4m3(high) << 8; }
 inline void from_e4m3_pair(uint32_t codes, float& low, float& high) {
     low = e4m3_to_f32(codes);
     high = e4m3_to_f32(codes >> 8);
@@ -131,8 +144,9 @@ inline void commit_copies(Barrier* barrier, int bytes) {
 }
 inline void wait_for_copies(Barrier* barrier, int parity) { emulation::wait_for_copies(&barrier->state, parity); }
 
-inline void load_matrices(uint32_t (&words)[4], const uint8_t* row) {
-    emulation::MatrixLoad mine{words, row};
+template <int Count>
+void load_matrices(uint32_t (&words)[Count], const uint8_t* row) {
+    emulation::MatrixLoad mine{words, row, Count};
     emulation::meet(32, &mine, emulation::load_matrices);
 }
 
@@ -142,6 +156,12 @@ template <Operands Type>
 void mma(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
     emulation::Multiply mine{static_cast<int>(Type), sums, a, b};
     emulation::meet(32, &mine, emulation::multiply_in_warp);
+}
+
+template <int Cols>
+void mma_int8(int (&sums)[4], const uint32_t* a, const uint32_t* b, const int (&start)[4]) {
+    emulation::IntegerMultiply mine{Cols, sums, a, b, start};
+    emulation::meet(32, &mine, emulation::multiply_integers);
 }
 
 template <int GroupCols>

@@ -46,6 +46,10 @@ std::map<Stream, Queue> queues;
 std::map<const uint8_t*, Allocation, std::greater<>> allocations;
 std::map<AnyKernel, int> allowed_shared_bytes;
 
+void check_device() {
+    if (test::faults.device_is_lost) fail(Status::unsupported, "CUDA: unspecified launch failure");
+}
+
 void enqueue(Stream stream, Task task) {
     const std::lock_guard lock(mutex);
     Queue& queue = queues[stream];
@@ -83,7 +87,9 @@ const Allocation* find(const void* pointer) {
 Memory take(size_t bytes, bool pinned, const char* purpose) {
     static constexpr std::align_val_t kAlignment{256};
     if (bytes == 0) return {};
-    if (bytes > kMemoryBytes) {
+    check_device();
+    int& left = test::faults.allocations_left;
+    if (bytes > kMemoryBytes || (left >= 0 && left-- == 0)) {
         fail(Status::out_of_memory, "cannot allocate ", bytes, " bytes of GPU memory for ", purpose);
     }
     auto* memory = static_cast<uint8_t*>(std::memset(operator new(bytes, kAlignment), 0xFF, bytes));
@@ -126,6 +132,17 @@ Memory allocate(size_t bytes, const char* purpose) { return freed_in_order(take(
 
 Memory allocate_pinned(size_t bytes, const char* purpose) { return freed_in_order(take(bytes, true, purpose)); }
 
+std::shared_ptr<void> pin(const void* pages, size_t bytes) {
+    const std::lock_guard lock(mutex);
+    auto* memory = static_cast<uint8_t*>(const_cast<void*>(pages));
+    if (test::faults.pinning_is_refused || find(pages) != nullptr) return {};
+    allocations[memory] = {bytes, true};
+    return {memory, [](uint8_t* held) {
+                const std::lock_guard also(mutex);
+                allocations.erase(held);
+            }};
+}
+
 Memory allocate_on(Stream stream, size_t bytes) {
     const Memory memory = take(bytes, false, "a copy of an argument");
     return {memory.get(), [memory, stream](uint8_t* /*held*/) { enqueue(stream, [memory] {}); }};
@@ -139,6 +156,9 @@ void copy(void* to, const void* from, size_t bytes, Stream stream) {
 
 void copy_rows(void* to, size_t to_stride, const void* from, size_t from_stride, size_t bytes, size_t rows,
                Stream stream) {
+    check_device();
+    const void* last = static_cast<const uint8_t*>(from) + (rows - 1) * from_stride + bytes - 1;
+    require(bytes == 0 || find(from) == find(last), "CUDA: a copy leaves its allocation");
     enqueue(stream, [=] {
         for (size_t row = 0; row < rows; ++row) {
             std::memcpy(static_cast<uint8_t*>(to) + row * to_stride,
@@ -193,6 +213,7 @@ void order_after(const Event& event, Stream stream) {
 void wait_for(const Event& event) { reach(last_mark(event)); }
 
 void wait_for(Stream stream) {
+    check_device();
     if (is_capturing(stream)) fail(Status::unsupported, "CUDA: a stream that is being captured cannot be waited for");
     run_until(stream, [] { return false; });
 }
@@ -207,6 +228,8 @@ double seconds_between(const Event& earlier, const Event& later) {
 
 void launch(const Launch& launch, const Bound& bound) {
     const std::lock_guard lock(mutex);
+    check_device();
+    if (launch.dependent && test::faults.dependent_launches_are_dropped) return;
     require(launch.shared_bytes <= std::max(kUsualSharedBytes, allowed_shared_bytes[bound.kernel]),
             "too much shared memory");
     const auto* first = static_cast<const uint8_t*>(bound.job);

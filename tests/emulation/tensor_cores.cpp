@@ -2,9 +2,11 @@
 
 #include <deque>
 #include <map>
+#include <numeric>
 #include <utility>
 #include <vector>
 
+#include "cuda/machine.hpp"
 #include "emulation/fragments.hpp"
 #include "emulation/threads.hpp"
 #include "formats/scalars.hpp"
@@ -75,7 +77,7 @@ void multiply_in_group(void* const* multiplies) {
             for (int i = 0; i < per_word; ++i) b[column][word * per_word + i] = element(&codes, i, first.bits);
         }
     }
-    multiply(multiplies, 128, b);
+    if (!test::faults.wgmma_is_wrong) multiply(multiplies, 128, b);
 }
 
 struct Batches {
@@ -91,7 +93,7 @@ std::map<int, Batches> under_way;
 void load_matrices(void* const* loads) {
     const auto of_lane = [&](int lane) { return *static_cast<const MatrixLoad*>(loads[lane]); };
     for (int lane = 0; lane < 32; ++lane) {
-        for (int matrix = 0; matrix < 4; ++matrix) {
+        for (int matrix = 0; matrix < of_lane(lane).count; ++matrix) {
             const int64_t row = of_lane(8 * matrix + lane / 4).row - block.shared.data();
             if (row % 16 != 0) fault("ldmatrix with a misaligned row");
             of_lane(lane).words[matrix] = shared_word(row + lane % 4 * 4);
@@ -113,6 +115,29 @@ void multiply_in_warp(void* const* multiplies) {
         }
     }
     multiply(multiplies, 32, b);
+}
+
+void multiply_integers(void* const* multiplies) {
+    const auto of_lane = [&](int lane) { return *static_cast<const IntegerMultiply*>(multiplies[lane]); };
+    const int cols = of_lane(0).cols;
+    uint8_t a[16][32] = {};
+    int8_t b[8][32] = {};
+    for (int lane = 0; lane < 32; ++lane) {
+        for (int i = 0; i < cols / 2; ++i) {
+            const auto [row, k] = a_element(lane, i, 4);
+            a[row][k] = of_lane(lane).a[i / 4] >> (i % 4 * 8);
+        }
+        for (int i = 0; i < cols / 4; ++i) {
+            const auto [column, k] = b_element(lane, i, 4);
+            b[column][k] = static_cast<int8_t>(of_lane(lane).b[i / 4] >> (i % 4 * 8));
+        }
+    }
+    for (int lane = 0; lane < 32; ++lane) {
+        for (int i = 0; i < 4; ++i) {
+            const auto [row, column] = sum_element(lane, i);
+            of_lane(lane).sums[i] = std::inner_product(a[row], a[row] + 32, b[column], of_lane(lane).start[i]);
+        }
+    }
 }
 
 void start_multiply(const Multiply& multiply) { under_way[block.thread].open.push_back(multiply); }

@@ -9,6 +9,16 @@ namespace moeq::emulation {
 struct MatrixLoad {
     uint32_t* words;
     const uint8_t* row;
+    int count;
+};
+
+/// Unsigned a, and signed b.
+struct IntegerMultiply {
+    int cols;
+    int* sums;
+    const uint32_t* a;
+    const uint32_t* b;
+    const int* start;
 };
 
 struct Multiply {
@@ -28,6 +38,7 @@ struct Multiply {
 
 void load_matrices(void* const* loads);
 void multiply_in_warp(void* const* multiplies);
+void multiply_integers(void* const* multiplies);
 
 /// Those of four warps happen only when they are waited for, so that touching their operands too early shows.
 void start_multiply(const Multiply& multiply);

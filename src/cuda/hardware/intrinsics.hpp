@@ -114,18 +114,41 @@ MOEQ_DEVICE uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selecto
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
     return result;
 }
+/// An instruction takes one constant. For another this keeps a register, which the assembler would otherwise fill anew
+/// for each use.
+MOEQ_DEVICE uint32_t in_register(uint32_t constant) {
+    uint32_t zero;
+    asm("mov.u32 %0, %%tid.y;" : "=r"(zero));
+    return constant | zero;
+}
+/// (word & mask) | bits, as one instruction that the compiler does not take apart.
+MOEQ_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits = 0) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));
+    return word;
+}
 /// sum + four unsigned bytes times four signed ones.
 MOEQ_DEVICE int dot4(uint32_t unsigned_bytes, uint32_t signed_bytes, int sum) {
     asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(unsigned_bytes), "r"(signed_bytes));
     return sum;
 }
 
-/// sum + `factor`, of 16 bits, times one of the bytes. Unlike a permutation it runs beside the logic instructions.
-MOEQ_DEVICE uint32_t add_byte_times(uint32_t bytes, int index, uint32_t factor, uint32_t sum) {
-    const uint32_t factors = factor << (index % 2 * 16);
-    if (index < 2) asm("dp2a.lo.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(factors), "r"(bytes));
-    if (index >= 2) asm("dp2a.hi.u32.u32 %0, %1, %2, %0;" : "+r"(sum) : "r"(factors), "r"(bytes));
+/// sum + two signed halves times the two signed bytes at the low end of a word.
+MOEQ_DEVICE int dot2(uint32_t halves, uint32_t bytes, int sum) {
+    asm("dp2a.lo.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(halves), "r"(bytes));
     return sum;
+}
+
+/// Costs nothing as an operand of the next.
+MOEQ_DEVICE uint32_t half_twice(uint32_t word, int half) {
+    if (half == 0) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low}; }" : "+r"(word));
+    if (half == 1) asm("{ .reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high}; }" : "+r"(word));
+    return word;
+}
+/// a * b + c on pairs of bf16, rounded once. Subnormals count.
+MOEQ_DEVICE uint32_t fma_bf16_pairs(uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t result;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    return result;
 }
 
 /// 1 / (1 + e^-value), to about six digits.
@@ -150,6 +173,14 @@ MOEQ_DEVICE uint32_t to_f16(float value) { return __half_as_ushort(__float2half_
 MOEQ_DEVICE uint32_t to_bf16_pair(float low, float high) {
     uint32_t pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+}
+/// Needs sm_89. Saturates, and keeps NaN.
+MOEQ_DEVICE uint16_t to_e4m3_pair(float low, float high) {
+    uint16_t pair = 0;
+#if MOEQ_ARCH >= 890
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+#endif
     return pair;
 }
 /// The two E4M3 codes in the low half of a word.
@@ -258,6 +289,13 @@ MOEQ_DEVICE void load_matrices(uint32_t (&words)[4], const uint8_t* row) {
                  : "memory");
 }
 
+MOEQ_DEVICE void load_matrices(uint32_t (&words)[2], const uint8_t* row) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "r"(shared_address(row))
+                 : "memory");
+}
+
 #define MOEQ_SUMS4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define MOEQ_A "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
 #define MOEQ_MMA_OPERANDS " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3}"
@@ -280,6 +318,19 @@ MOEQ_DEVICE void mma(float* sums, const uint32_t (&a)[4], const uint32_t* b) {
         __trap();
 #endif
     }
+}
+
+/// sums = start + unsigned a times signed b. With 16 columns there are only the first halves of a and b.
+template <int Cols>
+MOEQ_DEVICE void mma_int8(int (&sums)[4], const uint32_t* a, const uint32_t* b, const int (&start)[4]) {
+#define MOEQ_MMA_INT8(k, a_and_b, ...)                                                            \
+    asm volatile("mma.sync.aligned.m16n8k" #k ".row.col.s32.u8.s8.s32 {%0, %1, %2, %3}, " a_and_b \
+                 ", {%4, %5, %6, %7};"                                                            \
+                 : "=r"(sums[0]), "=r"(sums[1]), "=r"(sums[2]), "=r"(sums[3])                     \
+                 : "r"(start[0]), "r"(start[1]), "r"(start[2]), "r"(start[3]), __VA_ARGS__)
+    if constexpr (Cols == 32) MOEQ_MMA_INT8(32, "{%8, %9, %10, %11}, {%12, %13}", MOEQ_A, "r"(b[0]), "r"(b[1]));
+    if constexpr (Cols == 16) MOEQ_MMA_INT8(16, "{%8, %9}, {%10}", "r"(a[0]), "r"(a[1]), "r"(b[0]));
+#undef MOEQ_MMA_INT8
 }
 
 /// E2M1 on sm_120, with an E8M0 scale for each 32 columns or an E4M3 one for each 16, a byte each. They are those of

@@ -98,6 +98,18 @@ Memory allocate_pinned(size_t bytes, const char* purpose) {
             }};
 }
 
+std::shared_ptr<void> pin(const void* pages, size_t bytes) {
+    const DespiteCapture allowed;
+    void* memory = const_cast<void*>(pages);
+    const cudaError_t result = cudaHostRegister(memory, bytes, cudaHostRegisterPortable);
+    dismiss(result);
+    if (result != cudaSuccess) return {};
+    return {memory, [](void* held) {
+                const DespiteCapture also_allowed;
+                dismiss(cudaHostUnregister(held));
+            }};
+}
+
 Memory allocate_on(Stream stream, size_t bytes) {
     void* memory = nullptr;
     check_allocation(cudaMallocAsync(&memory, bytes, native(stream)), bytes, "GPU", "a copy of an argument");

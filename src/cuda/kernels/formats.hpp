@@ -4,6 +4,7 @@
 
 #include "cuda/kernels.hpp"
 #include "cuda/kernels/gemm.hpp"
+#include "cuda/kernels/int8_product.hpp"
 #include "cuda/kernels/matvec.hpp"
 #include "cuda/kernels/narrow_products.hpp"
 #include "formats/list.hpp"
@@ -23,8 +24,10 @@ FormatKernels kernels_of() {
         matvec_warps<F>(),
         {gemm_of<Bf16Product<F, 32>>(), gemm_of<Bf16Product<F, 64>>(), gemm_of<Bf16Product<F, 128>>()},
         {},
+        {},
         Held::bf16,
         0};
+    if constexpr (kHasIntegerSums<F>) kernels.int8_gemm = gemm_of<Int8Product<F>>();
     if constexpr (std::is_same_v<F, format::FP8>) {
         kernels.native_gemm = gemm_of<Fp8Product>();
         kernels.native = Fp8Product::kHeld;

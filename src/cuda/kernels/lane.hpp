@@ -84,6 +84,12 @@ struct Lane {
         }
     }
 
+    /// A field that the tile does not cut.
+    MOEQ_DEVICE const uint8_t* short_field(int begin, int size) const {
+        constexpr TileShape kShape = kTile<F>;
+        return tile + kShape.offset(begin, size, position, item, 0);
+    }
+
     MOEQ_DEVICE uint32_t word(int offset) const { return read<uint32_t>(offset); }
     MOEQ_DEVICE float f16(int offset) const { return from_f16(read<uint16_t>(offset)); }
     MOEQ_DEVICE int i16(int offset) const { return read<int16_t>(offset); }
@@ -120,8 +126,8 @@ struct Lane {
     MOEQ_DEVICE static uint32_t map(uint32_t indices) {
         const uint32_t low_bits = indices & 0x07070707;
         const uint32_t selector = permute_bytes(low_bits + (low_bits >> 4), 0, 0x20);
-        const uint32_t low = permute_bytes(kTableWord<Table, 0>, kTableWord<Table, 1>, selector);
-        const uint32_t high = permute_bytes(kTableWord<Table, 2>, kTableWord<Table, 3>, selector);
+        const uint32_t low = permute_bytes(in_register(kTableWord<Table, 0>), kTableWord<Table, 1>, selector);
+        const uint32_t high = permute_bytes(in_register(kTableWord<Table, 2>), kTableWord<Table, 3>, selector);
         const uint32_t is_high = permute_bytes(indices * 16, 0, 0xBA98);
         return (high & is_high) | (low & ~is_high);
     }

@@ -4,7 +4,7 @@
 // Weights are the instruction's A operand, in registers, and tokens its B operand, in shared memory. `add` calls
 // `release_weights` once it has read the tiles.
 
-#include "cuda/kernels/step.hpp"
+#include "cuda/kernels/pairs.hpp"
 
 namespace moeq::cuda {
 
@@ -25,6 +25,8 @@ struct ChunkOperands {
     const uint8_t* codes;
     const uint8_t* scales;
     int tokens;
+    /// The warp's own, in shared memory.
+    uint8_t* room;
 
     template <class F>
     MOEQ_DEVICE const uint8_t* tile(int panel) const {
@@ -94,8 +96,8 @@ struct Bf16Product {
 
     template <int Tokens>
     MOEQ_DEVICE static void add_tokens(WarpSums<kLongest>& sums, const ChunkOperands& in) {
-        const Step<F, Memory::shared> rows[kPanelsPerWarp][2] = {{in.step<F>(0, 0), in.step<F>(0, 1)},
-                                                                 {in.step<F>(1, 0), in.step<F>(1, 1)}};
+        const auto row = [&](int panel, int odd) { return PairStep<F>(in.step<F>(panel, odd)); };
+        const PairStep<F> rows[kPanelsPerWarp][2] = {{row(0, 0), row(0, 1)}, {row(1, 0), row(1, 1)}};
         LineWeights a[kPanelsPerWarp];
         MOEQ_UNROLL
         for (int line = 0; line < 2; ++line) {
@@ -105,7 +107,7 @@ struct Bf16Product {
                 if (line != 0) wait_for_wgmma<1>();
                 MOEQ_UNROLL
                 for (int i = 0; i < 8; ++i) {
-                    const Pack<uint32_t, 2> pairs = rows[panel][i % 2].bf16_weights(4 * line + i / 2);
+                    const Pack<uint32_t, 2> pairs = rows[panel][i % 2].weights(4 * line + i / 2);
                     a[panel][i / 2][i % 2] = pairs[0];
                     a[panel][i / 2][i % 2 + 2] = pairs[1];
                 }

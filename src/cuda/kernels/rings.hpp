@@ -17,7 +17,8 @@ struct TokenCursor {
     int rows;
 };
 
-/// The start of shared memory. The tokens' stages follow, then their scales, then each warp's stages of weights.
+/// The start of shared memory. The tokens' stages follow, then their scales, each warp's room, and each warp's
+/// stages of weights.
 struct Control {
     Barrier weights_landed[kMostGemmWarps][kMostWeightStages];
     Barrier tokens_landed[kMostTokenStages];

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "cuda/kernels/lane.hpp"
+#include "cuda/kernels/nibbles.hpp"
 #include "cuda/kernels/side_scales.hpp"
 #include "formats/fp8.hpp"
 
@@ -65,7 +65,9 @@ class Step {
                 if constexpr (requires { F::bias(lane_, 0, 0); }) lane_.side_zero = side_.zero(index);
             }
         }
-        if constexpr (kHasIntegerSums<F>) {
+        if constexpr (requires { F::six_bits(lane_, 0, 0); }) {
+            read_six_bit_factors(chunk % 2 != 0, t);
+        } else if constexpr (kHasIntegerSums<F>) {
             if constexpr (F::kCodebook) F::look_up(lane_, step_);
             MOEQ_UNROLL
             for (int group = 0; group < kGroups; ++group) {
@@ -81,7 +83,22 @@ class Step {
     float scales[kGroups] = {};
     float biases[kGroups] = {};
 
-    MOEQ_DEVICE uint32_t codes(int quad) const { return F::codes(lane_, step_, quad); }
+    MOEQ_DEVICE uint32_t codes(int quad) const {
+        if constexpr (kMapsNibbles<F>) {
+            return nibbles(quad).template codes<F::kCodes>();
+        } else {
+            return F::codes(lane_, step_, quad);
+        }
+    }
+    /// Of a format that maps them, or of Q4_K.
+    MOEQ_DEVICE Nibbles nibbles(int quad) const {
+        const NibbleLane<F, Space> lane{lane_};
+        if constexpr (kMapsNibbles<F>) {
+            return F::codes(lane, step_, quad);
+        } else {
+            return format::layered_quad(lane, F::kNibbles, kStepCols, 4, step_, quad);
+        }
+    }
 
     /// Word `index` of a float format's step.
     MOEQ_DEVICE uint32_t raw_word(int index) const { return raw_word_of(lane_, index); }
@@ -127,30 +144,20 @@ class Step {
         }
     }
 
-    /// The weights rounded to bf16, in pairs.
-    MOEQ_DEVICE Pack<uint32_t, 2> bf16_weights(int quad) const {
-        Quad weights;
-        if constexpr (kHasIntegerSums<F>) {
-            // A code in the mantissa of a power of two is that power plus the code, so a weight is one byte move and
-            // one multiply-add. So small a power keeps the addend's rounding far below that of bf16.
-            constexpr float kPower = 256;
-            const int group = 4 * quad / kGroupCols;
-            const float addend = F::kZero == format::kHasBias ? fmaf(scales[group], -kPower, biases[group])
-                                                              : scales[group] * -(kPower + F::kZero);
-            MOEQ_UNROLL
-            for (int i = 0; i < 4; ++i) {
-                const uint32_t bits = add_byte_times(codes(quad), i, 1 << 15, std::bit_cast<uint32_t>(kPower));
-                weights[i] = fmaf(as_float(bits), scales[group], addend);
-            }
-        } else if constexpr (F::kExactInBf16 && F::kSideFactor == 0) {
-            return {raw_word(2 * quad), raw_word(2 * quad + 1)};
-        } else {
-            weights = exact_weights(quad);
-        }
-        return {to_bf16_pair(weights[0], weights[1]), to_bf16_pair(weights[2], weights[3])};
+  private:
+    /// format::ScaleMinQuant's own code unpacks four steps at once. A lane wants one, so it reads only those bytes.
+    MOEQ_DEVICE void read_six_bit_factors(bool is_late, unsigned t) {
+        const uint8_t* bytes = lane_.short_field(4, 12) + t;
+        const auto six_bits = [&](int which) {
+            const uint32_t nibble = which == 0 ? bytes[8] & (is_late ? 15 : 0) : bytes[8] >> (is_late ? 4 : 8);
+            const uint32_t number = mask_and_set(bytes[4 * which] >> (is_late ? 2 : 0), is_late ? 48 : 63, nibble);
+            return static_cast<float>(static_cast<int>(number));
+        };
+        const uint32_t units = at<uint32_t>(lane_.short_field(0, 4));
+        scales[0] = from_f16(units) * six_bits(F::kScale);
+        biases[0] = -from_f16(units >> 16) * six_bits(F::kMin);
     }
 
-  private:
     MOEQ_DEVICE float value(int col) const {
         if constexpr (F::kInteger) {
             const auto side = column_scale(panel_.bank, panel_.expert, side_.row, col_ + col);

@@ -46,6 +46,13 @@ class Piece {
                 codes_[i] = lane / 2 % 2 == 0 ? first : second;
             }
             byte_ = 8 * lane;
+        } else if constexpr (H == Held::int8) {
+            const RoundedQuad rounded = round_quad<Precision::int8>(quad, 1);
+            codes_ = rounded.bytes();
+            byte_ = 4 * lane;
+            scale_ = rounded.scale.stored & Int8Step::kScaleBits;
+            const int half_sum = sum_over<4>(dot4(0x01010101, codes_, 0));
+            half_sums_ = permute_bytes(half_sum, shuffle_xor(half_sum, 4), 0x5410);
         } else if constexpr (H == Held::fp8) {
             const RoundedQuad rounded = round_quad<Precision::fp8>(quad, 1);
             codes_ = rounded.bytes();
@@ -74,7 +81,12 @@ class Piece {
                       swizzled(in_group, byte_ % kLineBytes)) = codes_;
         }
         uint8_t* scales = tokens.scales + (kShape.scale_bytes != 0 ? index * kShape.scale_bytes : 0);
-        if constexpr (H == Held::fp8) {
+        if constexpr (H == Held::int8) {
+            constexpr int kLanes = kStepCols / 4;
+            uint8_t* to = scales - row % kGroupRows * kShape.scale_bytes +
+                          int8_step_offset(row % kGroupRows, lane_index() / kLanes);
+            if (lane_index() % kLanes == 0) at<Int8Step>(to) = {as_float(scale_), half_sums_};
+        } else if constexpr (H == Held::fp8) {
             if (lane_index() == 0) at<uint32_t>(scales) = scale_;
         } else if constexpr (kShape.scale_bytes != 0) {
             constexpr int kLanes = kWarpLanes / kShape.scale_bytes;
@@ -89,6 +101,7 @@ class Piece {
     Codes codes_;
     int byte_ = 0;
     uint32_t scale_ = 0;
+    uint32_t half_sums_ = 0;
     bool writes_ = true;
 };
 
@@ -124,7 +137,7 @@ scatter(MOEQ_JOB ScatterJob job) {
             quad[i] = col + i < job.cols ? activate(job.activation, gated, gate[i], quad[i]) : 0;
         return quad;
     };
-    const float row_scale = H != Held::fp8 ? find_row_scale(job.rounding, job.cols, read) : 1;
+    const float row_scale = H != Held::fp8 && H != Held::int8 ? find_row_scale(job.rounding, job.cols, read) : 1;
 
     MOEQ_ROLLED
     for (int chunk = warp_index(); chunk * kChunkCols < job.cols; chunk += block_warps()) {
@@ -178,6 +191,7 @@ KernelOf<ScatterJob> scatter_kernel(Held held) {
     switch (held) {
         case Held::f32: return scatter<Held::f32>;
         case Held::bf16: return scatter<Held::bf16>;
+        case Held::int8: return scatter<Held::int8>;
         case Held::fp8: return scatter<Held::fp8>;
         case Held::mxfp4: return scatter<Held::mxfp4>;
         default: return scatter<Held::nvfp4>;
