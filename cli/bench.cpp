@@ -141,6 +141,7 @@ std::string tabulate(const Json& results) {
     std::vector<std::vector<std::string>> table = {{"tokens", "ms"}};
     for (const auto& stage : kStages) table[0].emplace_back(stage.name);
     table[0].insert(table[0].end(), {"GB/s", "of ceiling", "GFLOP/s", "of ceiling", "tokens/s"});
+    if (results[0].contains("hit_rate")) table[0].insert(table[0].end(), {"hits", "read"});
     for (const Json& result : results) {
         const auto fixed = [](double value, int digits) { return fmt::format("{:.{}f}", value, digits); };
         const auto percent = [&](const Json& share) {
@@ -150,6 +151,8 @@ std::string tabulate(const Json& results) {
         for (const auto& stage : kStages) row.push_back(fixed(result["stage_ms"][stage.name], 3));
         row.insert(row.end(), {fixed(result["gbps"], 1), percent(result["read_share"]), fixed(result["gflops"], 0),
                                percent(result["arithmetic_share"]), fixed(result["tokens_per_second"], 1)});
+        if (result.contains("hit_rate"))
+            row.insert(row.end(), {percent(result["hit_rate"]), format_bytes(result["bytes_read"])});
         table.push_back(row);
     }
     return format_table(table);
@@ -174,13 +177,20 @@ Report bench(const BenchArguments& arguments) {
     Json results = Json::array();
     for (const int tokens : arguments.tokens) {
         progress.show(concat("timing ", tokens, " tokens"), results.size(), arguments.tokens.size());
-        const Sample sample = Timer(*workload, context, tokens).measure(arguments.seconds, 3);
+        Timer timer(*workload, context, tokens);
+        const CacheStats before = workload->cache_stats().value_or(CacheStats());
+        const Sample sample = timer.measure(arguments.seconds, 3);
         Json result = {{"tokens", tokens}};
         result.update(to_json(sample));
         result["read_share"] = result["gbps"].get<double>() / ceilings.read_gbps;
         const double arithmetic = limits["arithmetic"];
         result["arithmetic_share"] = arithmetic != 0 ? Json(result["gflops"].get<double>() / arithmetic) : Json();
         result["tokens_per_second"] = tokens / sample.seconds / static_cast<double>(workload->model_layers);
+        if (const auto now = workload->cache_stats()) {
+            result["hit_rate"] =
+                CacheStats{.hits = now->hits - before.hits, .misses = now->misses - before.misses}.hit_rate();
+            result["bytes_read"] = now->bytes_read - before.bytes_read;
+        }
         results.push_back(result);
     }
 
@@ -191,6 +201,11 @@ Report bench(const BenchArguments& arguments) {
                           ceilings.bf16_gflops != 0 ? fmt::format("bf16 {:.0f} GFLOP/s, ", ceilings.bf16_gflops) : "",
                           ceilings.f32_gflops);
     const double pack_gbps = 1e-9 * static_cast<double>(workload->packed_bytes) / workload->pack_seconds;
+    const std::optional<CacheStats> cache = workload->cache_stats();
+    std::string held = options.repack ? fmt::format("packed at {:.1f} GB/s", pack_gbps) : "not repacked";
+    if (cache)
+        held = fmt::format("{} streamed with a budget of {}", format_bytes(cache->streamed_bytes),
+                           format_bytes(cache->budget));
     const Json json = {{"workload", workload->description},
                        {"cpu", cpu_name()},
                        {"device", context.device()},
@@ -199,15 +214,15 @@ Report bench(const BenchArguments& arguments) {
                        {"threads", context.threads()},
                        {"partitions", context.partitions()},
                        {"model_layers", workload->model_layers},
-                       {"pack_gbps", options.repack ? Json(pack_gbps) : Json()},
+                       {"pack_gbps", options.repack && !cache ? Json(pack_gbps) : Json()},
+                       {"ram_budget", cache ? Json(cache->budget) : Json()},
                        {"may_be_cached", workload->may_be_cached},
                        {"scratch_bytes", context.scratch_bytes()},
                        {"ceilings", limits},
                        {"results", results}};
     return {json, fmt::format("{}\n{}, {} threads, {}\nCeilings: read {:.1f} GB/s{}"
                               "\n\n{}\nTimes are milliseconds for one layer; tokens/s is through {} of them.\n{}",
-                              workload->description, gpu ? gpu->model() : context.isa(), context.threads(),
-                              options.repack ? fmt::format("packed at {:.1f} GB/s", pack_gbps) : "not repacked",
+                              workload->description, gpu ? gpu->model() : context.isa(), context.threads(), held,
                               ceilings.read_gbps, arithmetic, tabulate(results), workload->model_layers,
                               workload->may_be_cached
                                   ? "These layers are small enough to stay in cache, which a whole model may not.\n"

@@ -28,6 +28,7 @@ struct OperatorFlags {
     bool no_repack = false;
     std::optional<int64_t> vram_budget;
     int64_t stream_tokens = 0;
+    std::optional<int64_t> ram_budget;
     std::string tile;  ///< "32" or "32x64": tokens, and weight rows.
 
     /// With a sink, the context is the caller's own.
@@ -51,6 +52,7 @@ struct InspectArguments {
     std::string file;
     int context = kUsualContext;
     int threads = 0;
+    std::optional<int64_t> ram_budget;
 };
 
 struct CompareArguments {
@@ -102,6 +104,7 @@ struct BenchArguments {
 struct ExecArguments {
     std::string plugin;
     bool require = false;
+    std::optional<int64_t> ram_budget = {};
     char** command = nullptr;  ///< Ends with null.
 };
 

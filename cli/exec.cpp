@@ -105,6 +105,7 @@ void exec(const ExecArguments& arguments) {
     require(arguments.command[0] != nullptr, "exec needs a program: moeq exec -- llama-server -m model.gguf");
     preload_from(find_folder(arguments.plugin));
     release_affinity();
+    if (arguments.ram_budget) setenv("MOEQ_RAM_BUDGET", concat(*arguments.ram_budget).c_str(), 1);
     if (const auto program = find_program(arguments.command[0]); program && has_static_ggml(program->c_str())) {
         const std::string message = concat("not active: ", printable(arguments.command[0]), " " MOEQ_STATIC_GGML);
         if (arguments.require || std::getenv(MOEQ_MODE_VARIABLE) != nullptr) fail(Status::unsupported, message);

@@ -12,9 +12,10 @@ Options OperatorFlags::options(const decltype(Probe::sink)& sink) const {
                                 .partitions = partitions,
                                 .isa = isa,
                                 .vram_budget = vram_budget,
-                                .stream_tokens = stream_tokens};
+                                .stream_tokens = stream_tokens,
+                                .ram_budget = ram_budget};
     const bool probed = sink || !tile.empty();
-    const Context context = vram_budget || probed ? Context(wanted) : Context::shared(wanted);
+    const Context context = vram_budget || ram_budget || probed ? Context(wanted) : Context::shared(wanted);
     if (probed) {
         std::smatch sides;
         require(tile.empty() || std::regex_match(tile, sides, std::regex("([1-9][0-9]{0,3})(?:x([1-9][0-9]{0,3}))?")),

@@ -132,6 +132,47 @@ int64_t stored_bytes(const Model& model) {
     return bytes;
 }
 
+int64_t routed_bytes(const Model& model) {
+    int64_t bytes = 0;
+    const auto add = [&](Format format, const Shape& shape) {
+        bytes += shape.experts * shape.rows * format.row_bytes(shape.cols);
+    };
+    if (model.outline) {
+        for (const gguf::Outline::Product& product : model.outline->products) {
+            if (product.is_routed) add(product.format, product.shape);
+        }
+        return bytes;
+    }
+    for (const int number : model.moe_layers) {
+        try {
+            const LayerWeights layer = model.layer(number);
+            bytes +=
+                layer.up.packed_bytes() + layer.down.packed_bytes() + (layer.gate ? layer.gate->packed_bytes() : 0);
+        } catch (const Error&) {
+            continue;  // the list of layers has said why
+        }
+    }
+    return bytes;
+}
+
+/// Adds a line on the budget and the disk. Returns the speed with the experts that are missed read from there.
+Speed add_streaming(Report& report, const Model& model, int64_t routed, int64_t budget, std::optional<Speed> resident) {
+    const double share = std::min(static_cast<double>(budget) / static_cast<double>(routed), 1.0);
+    const auto size_of_file = [](const auto& path) { return std::filesystem::file_size(path); };
+    const double rate = measure_disk_rate(std::ranges::max(model.files, {}, size_of_file));
+    const double missed = expected_miss_rate(share), seconds_for_all = static_cast<double>(routed) / rate;
+    report.json["streaming"] = {
+        {"ram_budget", budget}, {"expert_bytes", routed}, {"disk_rate", rate}, {"hit_rate", 1 - missed}};
+    report.text += fmt::format(
+        "stream   a budget of {} holds {:.0f}% of the experts, and about {:.0f}% of a token's. The disk reads {:.1f} "
+        "GB/s\n",
+        format_bytes(budget), 100 * share, 100 * (1 - missed), 1e-9 * rate);
+    if (!resident || !model.outline) return {};
+    const double used = static_cast<double>(model.outline->top_k) / static_cast<double>(model.outline->experts);
+    return {std::min(resident->prompt, kPromptTokens / (seconds_for_all * (1 - share))),
+            1 / (1 / resident->generation + seconds_for_all * used * missed)};
+}
+
 }  // namespace
 
 Report inspect(const InspectArguments& arguments) {
@@ -152,6 +193,7 @@ Report inspect(const InspectArguments& arguments) {
                         {"cache_bytes", outline != nullptr ? Json(cache) : Json()},
                         {"available_bytes", available ? Json(*available) : Json()},
                         {"fits", available ? Json(fits) : Json()},
+                        {"streaming", Json()},
                         {"estimate", Json()}});
     std::string& text = report.text;
     text +=
@@ -163,18 +205,23 @@ Report inspect(const InspectArguments& arguments) {
         text += fmt::format("memory   {} in the {} available\n", fits ? "it fits" : "it does not fit",
                             format_bytes(*available));
     }
+    const int64_t routed = routed_bytes(model), left = available.value_or(0) - (weights - routed) - cache;
+    const int64_t asked = arguments.ram_budget ? *arguments.ram_budget : ram_budget_setting().value_or(0);
+    const int64_t budget = routed == 0 ? 0 : (asked != 0 || fits ? asked : default_ram_budget(left));
     if (outline == nullptr || outline->products.empty()) {
+        if (budget != 0) add_streaming(report, model, routed, budget, {});
         text += "speed    not estimated: that needs a whole model in GGUF, in formats that moeq knows\n";
         return report;
     }
 
     const Context context = Context::shared({.threads = arguments.threads});
-    const Speed speed = estimate_speed(*outline, arguments.context, widen, context, Progress());
+    Speed speed = estimate_speed(*outline, arguments.context, widen && budget == 0, context, Progress());
+    if (budget != 0) speed = add_streaming(report, model, routed, budget, speed);
     report.json["estimate"] = {
         {"threads", context.threads()}, {"prompt", speed.prompt}, {"generation", speed.generation}};
     text += fmt::format("speed    about {} tokens/s for a prompt and {} to generate, in llama.cpp on {} threads{}\n",
                         format_rate(speed.prompt), format_rate(speed.generation), context.threads(),
-                        fits ? "" : ", if it did fit");
+                        fits || budget != 0 ? "" : ", if it did fit");
     return report;
 }
 

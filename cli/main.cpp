@@ -50,8 +50,17 @@ void add_context(CLI::App& command, int& context) {
         ->capture_default_str();
 }
 
+CLI::Option* add_ram_budget(CLI::App& command, std::optional<int64_t>& budget) {
+    const auto read = [&budget](const std::string& text) { budget = parse_bytes(text); };
+    return command
+        .add_option_function<std::string>("--ram-budget", read,
+                                          "Memory for experts, such as 24G; the others are read from the file")
+        ->type_name("SIZE");
+}
+
 void add_inspect(CLI::App& command, InspectArguments& arguments) {
     command.add_option(kFile, arguments.file, "A GGUF file, any shard of one, or a Hugging Face folder")->required();
+    add_ram_budget(command, arguments.ram_budget);
     add_context(command, arguments.context);
     add_threads(command, arguments.threads);
 }
@@ -73,8 +82,9 @@ void add_operator_flags(CLI::App& command, OperatorFlags& flags) {
         .add_option("--vram-budget", flags.vram_budget,
                     "GPU memory for experts, such as 8GiB; the others run on the CPU")
         ->transform(CLI::AsSizeValue(true));
+    add_ram_budget(command, flags.ram_budget);
     add_number(command, "--stream-tokens", flags.stream_tokens,
-               "With a budget: copy an expert to the GPU from this many tokens on (default: measured)");
+               "With --vram-budget: copy an expert to the GPU from this many tokens on (default: measured)");
     command.add_option("--isa", flags.isa, "CPU path, as `moeq info` lists them");
     command.add_option("--precision", flags.precision, "auto, int8, f32, bf16, f16, fp8, mxfp4 or nvfp4")
         ->capture_default_str();
@@ -101,6 +111,7 @@ void add_verify(CLI::App& command, VerifyArguments& arguments) {
         ->check(CLI::Range(1, kMostTokens))
         ->capture_default_str();
     add_operator_flags(command, arguments.flags);
+    command.get_option("--ram-budget")->needs(file);
     // A budget divides the work between CPU and GPU by timing, so its stages differ from run to run.
     command.add_option("--dump", arguments.dump, "Write plans, intermediates and outputs to this folder")
         ->check(kNotEmpty)
@@ -138,6 +149,7 @@ void add_bench(CLI::App& command, BenchArguments& arguments) {
         ->check(CLI::Range(1, 1000))
         ->capture_default_str();
     add_operator_flags(command, arguments.flags);
+    command.get_option("--ram-budget")->needs(file);
 }
 
 /// What was given to `bench`, but for the options that a contest sets itself.
@@ -164,7 +176,7 @@ int count_own_words(int argc, char** argv) {
     while (count < argc && argv[count][0] == '-') {
         const std::string_view word = argv[count++];
         if (word == "--") break;
-        if (word == "--plugin" && count < argc) ++count;
+        if ((word == "--plugin" || word == "--ram-budget") && count < argc) ++count;
     }
     return count;
 }
@@ -200,6 +212,7 @@ int execute(int argc, char** argv) {
         .add_option("--plugin", to_exec.plugin,
                     "The folder of libggml-moeq.so (default: the one built with this command)")
         ->envname("MOEQ_PLUGIN");
+    add_ram_budget(exec_command, to_exec.ram_budget);
     exec_command.add_flag("--require", to_exec.require, "Fail if the plug-in takes nothing");
 
     CompareArguments to_compare;

@@ -134,8 +134,10 @@ class ModelLayers : public Workload {
     ModelLayers(const Checkpoint& model, std::vector<int> numbers, const Options& options, const Progress& progress)
         : context_(options.context) {
         model_layers = std::ssize(model.moe_layers());
-        if (numbers.empty()) numbers = sample(model);
-        const SlotCost nothing{options.context, {.widen = options.repack && model.widens()}};
+        // A cache is shared by all the layers, so then all take part.
+        const bool streams = options.repack && model.streams(options.context);
+        if (numbers.empty()) numbers = streams ? model.moe_layers() : sample(model);
+        const SlotCost nothing{options.context, {.widen = options.repack && model.widens() && !streams}};
         int64_t held = 0;
         for (const int number : numbers) {
             progress.show(concat("loading layer ", number), layers_.size(), numbers.size());
@@ -143,7 +145,7 @@ class ModelLayers : public Workload {
             held += weights.packed_bytes();
             const auto build = [&] { return model.layer(number, options); };
             Timed& timed = layers_.emplace_back(
-                Timed{timed_build(*this, weights.packed_bytes(), options, build), nothing, nothing});
+                Timed{timed_build(*this, streams ? 0 : weights.packed_bytes(), options, build), nothing, nothing});
             timed.routed.add_matrices(weights);
             if (weights.shared) timed.shared.add_matrices(*weights.shared);
         }
@@ -170,6 +172,8 @@ class ModelLayers : public Workload {
         call.operations += timed.shared.operations * x.rows;
         return call;
     }
+
+    std::optional<CacheStats> cache_stats() const override { return layers_[0].layer.experts().cache_stats(); }
 
   private:
     struct Timed {

@@ -32,6 +32,9 @@ class Workload {
     /// Draws the routing for a call from x to y, both with a row for each token.
     virtual Call next(ConstMatrix x, Matrix y) = 0;
 
+    /// If its experts are streamed.
+    virtual std::optional<CacheStats> cache_stats() const { return {}; }
+
     std::string description;
     std::string kernels;  ///< As `explain` gives them for many tokens, where the arithmetic ceiling matters.
     int64_t inputs = 0;

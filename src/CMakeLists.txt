@@ -79,6 +79,7 @@ add_library(moeq_objects OBJECT
     moe/attention.cpp
     moe/context.cpp
     moe/delta_net.cpp
+    moe/expert_cache.cpp
     moe/expert_map.cpp
     moe/experts.cpp
     moe/export.cpp
@@ -90,10 +91,18 @@ add_library(moeq_objects OBJECT
     moe/router.cpp
     moe/staging.cpp
     moe/submission.cpp
+    moe/waves.cpp
     moe/weights.cpp
     quantize/activations.cpp
     quantize/fit.cpp
+    stream/arena.cpp
+    stream/cache.cpp
+    stream/disk_file.cpp
+    stream/loan.cpp
+    stream/reader.cpp
+    stream/shelf.cpp
     support/errors.cpp
+    support/file_version.cpp
     support/interrupts.cpp
     support/names.cpp
     support/numa_$<IF:$<BOOL:${MOEQ_NUMA}>,hwloc,none>.cpp

@@ -44,6 +44,7 @@ add_executable(moeq_tests
     cpp/partitions_test.cpp
     cpp/plan_test.cpp
     cpp/schedule_test.cpp
+    cpp/stream_test.cpp
     cpp/submit_test.cpp
     cpp/system_test.cpp
 )

@@ -27,13 +27,16 @@ class MOEQ_API Checkpoint {
 
     /// Views of a layer's tensors in the file.
     LayerWeights weights(int layer) const;
-    /// Checks that the layer fits in memory, packs it, and releases the file pages that it came from.
+    /// Packs the layer, and releases the file pages that it came from. On the CPU its routed experts are streamed
+    /// instead if the context has a `ram_budget`, if `MOEQ_RAM_BUDGET` is set, or if the model does not fit in memory.
     /// Without `options.repack` it runs from the file. Each call builds a new layer.
     Layer layer(int layer, const Options& options = {}) const;
     /// The same for some of a layer's matrices: views from `weights`, or selections of their experts.
     std::vector<PackedWeights> pack(int layer, std::span<const Weights> views, const Context& context = {}) const;
-    /// Whether those two set `PackOptions::widen`: as `MOEQ_WIDEN` says, or else if the whole model had room for that
-    /// when this was first asked.
+    /// Whether `layer` streams the routed experts, for this context.
+    bool streams(const Context& context = {}) const;
+    /// Whether `layer` and `pack` set `PackOptions::widen`: as `MOEQ_WIDEN` says, or else if the whole model had room
+    /// for that when this was first asked.
     bool widens() const;
 
     /// Of every tensor in the files, in order.

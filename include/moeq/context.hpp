@@ -10,6 +10,7 @@
 
 #include "moeq/export.h"
 #include "moeq/format.hpp"
+#include "moeq/memory.hpp"
 
 namespace moeq {
 
@@ -36,6 +37,9 @@ struct ContextOptions {
     /// Keeps every thread on a busy machine. For a host whose own OpenMP regions come between short calls: GNU OpenMP
     /// would end and start threads at every change of their number.
     bool steady_threads = false;
+    /// On the CPU: the bytes that the routed experts of all layers may take in memory. A `Checkpoint` then reads them
+    /// from its files as calls need them.
+    std::optional<int64_t> ram_budget = {};
 };
 
 /// [layer][expert], for the layers that share a budget, in the order that they were built.
@@ -60,7 +64,11 @@ class MOEQ_API Context {
     /// Whether a GPU has skipped an id outside the range since this was last asked. It sees the calls that are done.
     bool take_bad_id_flag() const;
 
-    /// With a budget: how many tokens each expert has had. Set them to carry a placement from one run to the next.
+    /// Nothing without a `ram_budget`.
+    std::optional<CacheStats> cache_stats() const;
+
+    /// With a `vram_budget`: how many tokens each expert has had. Set them to carry a placement from one run to the
+    /// next.
     PerExpert routing_counts() const;
     void set_routing_counts(const PerExpert& counts) const;
     /// Moves the most used experts to the GPU. Other threads may be making calls.

@@ -87,6 +87,8 @@ class MOEQ_API Experts {
     int64_t intermediate_size() const;
     /// The kernels that would run for an expert that gets this many tokens, a line for each projection.
     std::string explain(int64_t tokens) const;
+    /// Of the cache that the experts stream through, for all its layers. Nothing if they are all in memory.
+    std::optional<CacheStats> cache_stats() const;
 
   private:
     friend class Layer;
@@ -94,6 +96,7 @@ class MOEQ_API Experts {
     void add_to(const float* base, ConstMatrix x, ConstMatrix ids, ConstMatrix weights, Matrix y,
                 const CallOptions& call) const;
     void check_mask(std::span<const uint8_t> mask) const;
+    bool streams() const;
 
     struct State;
     std::shared_ptr<const State> state_;

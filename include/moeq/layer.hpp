@@ -74,6 +74,10 @@ class MOEQ_API Layer {
     std::string explain(int64_t tokens) const;
 
   private:
+    friend class Checkpoint;
+    /// With its routed experts already built.
+    Layer(const LayerWeights& weights, const Experts& routed, const Options& options, const PackOptions& packing);
+
     struct State;
     std::shared_ptr<const State> state_;
 };

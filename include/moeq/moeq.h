@@ -124,8 +124,11 @@ typedef struct moeq_context_options {
     /* On a GPU, unless null: the bytes that the routed experts of all layers may take there. Others run on the CPU. */
     const int64_t* vram_budget;
     int64_t stream_tokens; /* with a budget, an expert with this many tokens is copied to the GPU; 0: measured */
+    /* On the CPU, unless 0: the bytes that the routed experts of all layers may take. A checkpoint then streams them.
+     */
+    int64_t ram_budget;
 } moeq_context_options;
-#define MOEQ_CONTEXT_OPTIONS_INIT {sizeof(moeq_context_options), 0, 0, NULL, NULL, NULL, NULL, NULL, 0}
+#define MOEQ_CONTEXT_OPTIONS_INIT {sizeof(moeq_context_options), 0, 0, NULL, NULL, NULL, NULL, NULL, 0, 0}
 
 MOEQ_API moeq_status moeq_context_create(const moeq_context_options* options, moeq_context** out);
 MOEQ_API void moeq_context_free(moeq_context* context);
@@ -307,6 +310,17 @@ MOEQ_API moeq_status moeq_experts_submit(const moeq_experts* experts, moeq_const
                                          moeq_const_matrix weights, moeq_matrix y, const moeq_call_options* call,
                                          moeq_pending** out);
 MOEQ_API size_t moeq_experts_explain(const moeq_experts* experts, int64_t tokens, char* text, size_t capacity);
+
+/* Of the cache that experts stream through, for all its layers. All are 0 if the experts are in memory. */
+typedef struct moeq_cache_stats {
+    int64_t budget;
+    int64_t streamed_bytes; /* of all the experts that go through it */
+    int64_t held_bytes;
+    int64_t hits; /* each expert of each call is one or the other */
+    int64_t misses;
+    int64_t bytes_read;
+} moeq_cache_stats;
+MOEQ_API moeq_status moeq_experts_cache_stats(const moeq_experts* experts, moeq_cache_stats* out);
 
 typedef struct moeq_buffer {
     void* data;

@@ -7,6 +7,7 @@
 #include "moeq/context.hpp"
 #include "moeq/delta_net.hpp"
 #include "moeq/error.hpp"
+#include "moeq/expert_cache.hpp"
 #include "moeq/experts.hpp"
 #include "moeq/format.hpp"
 #include "moeq/layer.hpp"

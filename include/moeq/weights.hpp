@@ -137,6 +137,8 @@ class MOEQ_API PackedWeights {
     int64_t bytes() const;
     /// Whether `PackOptions::widen` took effect.
     bool widened() const;
+    /// Whether they come from `ExpertCache::stream`. Then `bytes` counts only what is held besides the cache.
+    bool streams() const;
     /// Writes one expert's original bytes, as `Weights::copy_rows` does.
     void unpack(int64_t expert, std::span<std::byte> out) const;
     /// The same memory with these as its `Weights::expert_scales`, for a host that learns them after packing. Not for

@@ -21,6 +21,7 @@ add_library(ggml-moeq MODULE
     reservation.cpp
     settings.cpp
     source_pages.cpp
+    streaming.cpp
     tensors.cpp
     threads.cpp
     trials.cpp

@@ -16,6 +16,7 @@
 #include "packed_buffer.hpp"
 #include "placement.hpp"
 #include "settings.hpp"
+#include "streaming.hpp"
 #include "tensors.hpp"
 #include "trials.hpp"
 
@@ -29,10 +30,12 @@ void announce() {
     const uint64_t changes = totals.changes;
     if (announced.exchange(changes) == changes) return;
     std::string taken = "it packed no experts, and reads any in host memory in place, for batches that no GPU takes";
-    if (totals.expert_tensors + totals.dense_tensors != 0) {
+    if (totals.expert_tensors + totals.dense_tensors + totals.streamed_tensors != 0) {
         taken = fmt::format("it packed {} tensors of experts and {} dense ones, {} MiB", totals.expert_tensors.load(),
                             totals.dense_tensors.load(), totals.bytes >> 20);
     }
+    if (const int streamed = totals.streamed_tensors; streamed != 0)
+        taken += fmt::format(", and streams {} of experts", streamed);
     if (const int widened = totals.widened_tensors; widened != 0)
         taken += fmt::format(", with {} widened for speed (MOEQ_WIDEN=0 keeps them small)", widened);
     const Context& context = packing_context();
@@ -73,6 +76,7 @@ class Backend : public HostObject<ggml::Backend> {
             fmt::format("ran {} fused layers, {} unfused products of experts, {} dense products, {} attentions, "
                         "{} delta nets and {} other nodes",
                         fused_, indexed_, dense_, attentions_, delta_nets_, others_));
+        report_streaming();
         if (threads_.are_borrowed()) say("worked on the threads of ggml's pool, and not through OpenMP");
         if (expansions_ != 0) say(fmt::format("made keys and values from the latents in {} attentions", expansions_));
     }
@@ -85,6 +89,7 @@ class Backend : public HostObject<ggml::Backend> {
 
     void compute_layer(const LayerNodes& layer) {
         if (!has_work(*layer.output)) return;
+        announce_streaming(*layer.up.product, layer.slots);
         operators_.run(layer);
         ++fused_;
     }
@@ -134,6 +139,7 @@ class Backend : public HostObject<ggml::Backend> {
 
     void multiply_from(const Graph& graph, int& index) {
         group_.assign({graph.nodes[index]});
+        if (op_of(*group_[0]) == Op::mul_mat_id) announce_streaming(*group_[0]);
         for (int next = index + 1; next < graph.n_nodes; ++next) {
             const Tensor& node = *graph.nodes[next];
             if (!has_work(node)) continue;

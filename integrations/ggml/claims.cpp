@@ -13,6 +13,7 @@
 #include "messages.hpp"
 #include "packed_buffer.hpp"
 #include "settings.hpp"
+#include "streaming.hpp"
 #include "tensors.hpp"
 #include "trials.hpp"
 
@@ -110,6 +111,7 @@ bool wants_to_pack(const Tensor& probe) {
                                                      : settings.dense && ggml::is_quantized(weights.type) &&
                                                            ggml::nelements(&weights) >= kLeastDenseWeights;
     const HostFlags& flags = HostFlags::get();
+    if (pays && settings.ram_budget && is_routed(weights)) return true;
     return pays && settings.repack.value_or(flags.repack && (!flags.host_buffers || !a_gpu_wants(probe)));
 }
 

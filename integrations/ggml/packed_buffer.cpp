@@ -1,7 +1,5 @@
 #include "packed_buffer.hpp"
 
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cstring>
 #include <map>
@@ -10,11 +8,12 @@
 
 #include "host/layout.hpp"
 #include "messages.hpp"
-#include "moeq/memory.hpp"
+#include "moeq/error.hpp"
 #include "placement.hpp"
 #include "reservation.hpp"
 #include "settings.hpp"
 #include "source_pages.hpp"
+#include "streaming.hpp"
 #include "tensors.hpp"
 
 namespace moeq::plugin {
@@ -30,6 +29,12 @@ class PackedTensor {
     PackedTensor(const Tensor& tensor, const void* source, bool release_source, bool widen)
         : tensor_(tensor), place_(static_cast<std::byte*>(tensor.data), ggml::nbytes(&tensor)), widen_(widen) {
         pack(source, release_source);
+    }
+    PackedTensor(const Tensor& tensor, std::vector<PackedWeights> streamed)
+        : tensor_(tensor),
+          place_(static_cast<std::byte*>(tensor.data), ggml::nbytes(&tensor)),
+          parts_(std::move(streamed)) {
+        count(1);
     }
     PackedTensor(const PackedTensor&) = delete;
     PackedTensor& operator=(const PackedTensor&) = delete;
@@ -90,6 +95,7 @@ class PackedTensor {
 
     void count(int sign) const {
         PackedTotals& totals = packed_totals();
+        if (parts_[0].streams()) return void(totals.streamed_tensors += sign);
         (parts_[0].shape().experts > 1 ? totals.expert_tensors : totals.dense_tensors) += sign;
         if (parts_[0].widened()) totals.widened_tensors += sign;
         for (const PackedWeights& part : parts_) totals.bytes += sign * part.bytes();
@@ -97,7 +103,7 @@ class PackedTensor {
 
     Tensor tensor_;
     Bytes place_;
-    bool widen_;
+    bool widen_ = false;
     std::vector<PackedWeights> parts_;
     std::vector<std::byte> edited_;
 };
@@ -113,6 +119,7 @@ class Buffer {
   public:
     explicit Buffer(size_t size)
         : memory_(size),
+          cache_(should_stream(size) ? shared_cache() : nullptr),
           widens_(Settings::get().widen.value_or(has_room_to_widen(static_cast<int64_t>(size)))),
           progress_(static_cast<int64_t>(size)) {
         ++live_buffers;
@@ -133,8 +140,7 @@ class Buffer {
         make_plain(range);
         if (are_weights && range.size() == ggml::nbytes(&tensor) && is_usable_as_weights(tensor) &&
             (tensor.ne[2] > 1 || ggml::is_quantized(tensor.type)) && has_place_for(range)) {
-            const bool is_mapped = is_file_backed({source, range.size()});
-            PackedTensor& packed = packed_.try_emplace(range.data(), tensor, source, is_mapped, widens_).first->second;
+            PackedTensor& packed = take_whole(tensor, range, source);
             memory_.give_back(range);
             packed.has_place = false;
         } else {
@@ -174,6 +180,19 @@ class Buffer {
     }
 
   private:
+    PackedTensor& take_whole(const Tensor& tensor, Bytes range, const std::byte* source) {
+        if (cache_ && is_routed(tensor))
+            return packed_.try_emplace(range.data(), tensor, stream(*cache_, tensor, source)).first->second;
+        if (const auto spare = cache_ ? spare_memory() : std::nullopt;
+            spare && std::cmp_greater(range.size(), default_ram_budget(*spare))) {
+            throw Error(Status::out_of_memory,
+                        "the weights besides the experts do not fit in the available memory. To "
+                        "run those from the file, set MOEQ_DENSE=0");
+        }
+        const bool is_mapped = find_mapping({source, range.size()}).has_value();
+        return packed_.try_emplace(range.data(), tensor, source, is_mapped, widens_).first->second;
+    }
+
     /// Calls `visit(part, tensor)` for the parts of a range in turn, with null for those that are plain memory.
     void for_each_part(Bytes range, auto visit) {
         std::byte* done = range.data();
@@ -213,6 +232,7 @@ class Buffer {
     }
 
     Reservation memory_;
+    std::shared_ptr<const ExpertCache> cache_;  // if experts are streamed
     bool widens_;
     PackingProgress progress_;
     std::mutex mutex_;
@@ -224,11 +244,6 @@ Bytes range_of(const Tensor* tensor, size_t offset, size_t size) {
 }
 
 ggml::Buffer* allocate(ggml::BufferType* type, size_t size) {
-    if (const auto spare = spare_memory(); spare && std::cmp_greater(size, *spare) && !Settings::get().repack) {
-        say(fmt::format("packed weights need {} MiB, and {} MiB are available. To run from the file, pass --no-repack",
-                        size >> 20, *spare >> 20));
-        return nullptr;
-    }
     std::unique_ptr<Buffer> made;
     try {
         made = std::make_unique<Buffer>(size);
@@ -243,11 +258,16 @@ ggml::Buffer* allocate(ggml::BufferType* type, size_t size) {
                        [](Handle buffer, Tensor* tensor, uint8_t value, size_t offset, size_t size) {
                            Buffer::of(buffer).fill(range_of(tensor, offset, size), value);
                        });
-    // This call has no result, so a lack of memory goes to the model's loader as an exception.
+    // This call has no result, so a failure goes to the model's loader as an exception.
     calls.set_function(Member::buffer_write,
                        [](Handle buffer, Tensor* tensor, const std::byte* data, size_t offset, size_t size) {
-                           Buffer::of(buffer).write(*tensor, range_of(tensor, offset, size), data,
-                                                    ggml::backend_buffer_get_usage(buffer) == ggml::kWeightsUsage);
+                           try {
+                               Buffer::of(buffer).write(*tensor, range_of(tensor, offset, size), data,
+                                                        ggml::backend_buffer_get_usage(buffer) == ggml::kWeightsUsage);
+                           } catch (const Error& error) {
+                               say(error.what());  // since several hosts hide their log
+                               throw;
+                           }
                        });
     calls.set_function(Member::buffer_read,
                        [](Handle buffer, const Tensor* tensor, std::byte* data, size_t offset, size_t size) {

@@ -27,6 +27,7 @@ struct PackedTotals {
     std::atomic<int> expert_tensors;
     std::atomic<int> dense_tensors;
     std::atomic<int> widened_tensors;
+    std::atomic<int> streamed_tensors;  ///< Which the other numbers leave out.
     std::atomic<int64_t> bytes;
     /// Counts writes and frees, after which anything built from a tensor may be out of date.
     std::atomic<uint64_t> changes;

@@ -9,6 +9,9 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include "exec.h"
 
@@ -16,6 +19,9 @@ typedef size_t CountDevices(void);
 __attribute__((visibility("default"))) CountDevices ggml_backend_dev_count;
 
 static const char kName[] = "ggml_backend_dev_count";
+
+/// The plug-in's, once it serves a host.
+static bool (*_Atomic wants_file_read)(size_t bytes) = NULL;
 
 static void refuse(const char* subject, const char* reason) {
     fprintf(stderr, "moeq: not active: %s%s\n", subject, reason);
@@ -52,9 +58,23 @@ static bool attach(const void* address_in_host) {
     }
     void* plugin = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     bool (*attach_to)(const void*) = plugin != NULL ? (bool (*)(const void*))dlsym(plugin, "moeq_ggml_attach") : NULL;
-    if (attach_to != NULL) return attach_to(address_in_host);
-    refuse("", dlerror());
-    return true;
+    if (attach_to == NULL) {
+        refuse("", dlerror());
+        return true;
+    }
+    wants_file_read = (bool (*)(size_t))dlsym(plugin, "moeq_ggml_wants_file_read");
+    return attach_to(address_in_host);
+}
+
+/// Keeps llama.cpp from reading all of a model whose experts will be streamed. It makes the system call itself, since
+/// an allocator may be the caller.
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+__attribute__((visibility("default"))) void* mmap(void* address, size_t bytes, int access, int flags, int file,
+                                                  off_t offset) {
+    const bool is_model = flags == (MAP_SHARED | MAP_POPULATE) && access == PROT_READ && offset == 0;
+    if (is_model && wants_file_read != NULL && !wants_file_read(bytes)) flags = MAP_SHARED;
+    return (void*)syscall(SYS_mmap, address, bytes, (long)access, (long)flags, (long)file,
+                          offset);  // NOLINT(*-int-to-ptr)
 }
 
 size_t ggml_backend_dev_count(void) {

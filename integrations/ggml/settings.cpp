@@ -35,6 +35,15 @@ int read_partitions() {
     return 0;
 }
 
+std::optional<int64_t> read_ram_budget() {
+    try {
+        return ram_budget_setting();
+    } catch (const Error&) {
+        ignore("MOEQ_RAM_BUDGET", "a size such as 24G");
+        return {};
+    }
+}
+
 const char* read_isa() {
     const std::string wanted = variable("MOEQ_ISA");
     const std::vector<std::string> names = isas();
@@ -64,6 +73,7 @@ std::optional<bool> parse_flag(const std::string& text) {
 const Settings& Settings::get() {
     static const Settings settings{.repack = read_flag("MOEQ_REPACK"),
                                    .widen = read_flag("MOEQ_WIDEN"),
+                                   .ram_budget = read_ram_budget(),
                                    .dense = read_flag("MOEQ_DENSE").value_or(true),
                                    .attention = read_flag("MOEQ_ATTENTION").value_or(true),
                                    .verbose = read_flag("MOEQ_VERBOSE").value_or(false),

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 
@@ -11,6 +12,8 @@ struct Settings {
     std::optional<bool> repack;
     /// Unset: widen codebook formats if the model has room.
     std::optional<bool> widen;
+    /// Unset: stream experts only if the model does not fit.
+    std::optional<int64_t> ram_budget;
     bool dense = true;
     bool attention = true;
     bool verbose = false;

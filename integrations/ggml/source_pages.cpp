@@ -10,19 +10,30 @@
 
 namespace moeq::plugin {
 
-bool is_file_backed(std::span<const std::byte> bytes) {
+std::optional<FileMapping> find_mapping(std::span<const std::byte> bytes) {
     const auto first = reinterpret_cast<uintptr_t>(bytes.data());
     std::ifstream maps("/proc/self/maps");
-    // begin-end permissions offset device inode path
-    for (std::string line; std::getline(maps, line);) {
+    std::optional<FileMapping> found;
+    uintptr_t reached = first;
+    // Advice on a part of a mapping gives that part a line of its own.
+    for (std::string line; reached < first + bytes.size() && std::getline(maps, line);) {
         uintptr_t begin = 0, end = 0;
+        int64_t offset = 0;
         char dash = 0;
-        std::string permissions;
-        std::istringstream(line) >> std::hex >> begin >> dash >> end >> permissions;
+        std::string permissions, device, inode, path;
+        std::istringstream fields(line);
+        std::getline(fields >> std::hex >> begin >> dash >> end >> permissions >> offset >> device >> inode >> std::ws,
+                     path);
+        if (reached < begin || reached >= end) continue;
+        for (size_t at = 0; (at = path.find("\\012")) != std::string::npos;) path.erase(at, 3)[at] = '\n';
+        const FileMapping here{path, bytes, offset + static_cast<int64_t>(first - begin)};
         // A private mapping may hold changes that its file lacks.
-        if (begin <= first && first < end) return first + bytes.size() <= end && permissions.ends_with('s');
+        if (!permissions.ends_with('s') || (found && (found->path != here.path || found->offset != here.offset)))
+            return {};
+        found = here;
+        reached = end;
     }
-    return false;
+    return reached >= first + bytes.size() ? found : std::nullopt;
 }
 
 void release_pages(std::span<const std::byte> bytes) {

@@ -1,12 +1,15 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
+
+#include "moeq/expert_cache.hpp"
 
 namespace moeq::plugin {
 
-/// Whether the bytes lie in a shared mapping of a file, so that their pages can be dropped and nothing is lost.
-bool is_file_backed(std::span<const std::byte> bytes);
+/// If the bytes lie in a shared mapping of a file, so that their pages can be dropped and nothing is lost.
+std::optional<FileMapping> find_mapping(std::span<const std::byte> bytes);
 
 /// Drops the whole pages among the bytes from this process.
 void release_pages(std::span<const std::byte> bytes);

@@ -62,6 +62,12 @@ std::span<T> to_span(const std::optional<Flat<T>>& array) {
     return array ? to_span(*array) : std::span<T>();
 }
 
+/// The fields in order, or none.
+inline std::vector<int64_t> numbers_of(const std::optional<CacheStats>& s) {
+    if (!s) return {};
+    return {s->budget, s->streamed_bytes, s->held_bytes, s->hits, s->misses, s->bytes_read};
+}
+
 void bind_arrays(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_operators(nb::module_& module);

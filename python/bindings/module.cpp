@@ -38,11 +38,13 @@ void bind_context(nb::module_& module) {
         .def_static(
             "make",
             [](bool shared, int threads, const std::string& device, int partitions, const std::string& isa,
-               std::optional<int64_t> vram_budget, int64_t stream_tokens) {
-                const ContextOptions options{threads, device, partitions, isa, {}, vram_budget, stream_tokens};
+               std::optional<int64_t> vram_budget, int64_t stream_tokens, std::optional<int64_t> ram_budget) {
+                const ContextOptions options{threads,     device,        partitions, isa,       {},
+                                             vram_budget, stream_tokens, false,      ram_budget};
                 return shared ? Context::shared(options) : Context(options);
             },
-            given, given, given, given, given, nb::arg().none(), given)
+            given, given, given, given, given, nb::arg().none(), given, nb::arg().none())
+        .def("cache_stats", [](const Context& context) { return numbers_of(context.cache_stats()); })
         .def("take_bad_id_flag", &Context::take_bad_id_flag)
         .def("routing_counts", &Context::routing_counts, WithoutGil())
         .def("set_routing_counts", &Context::set_routing_counts, WithoutGil())
@@ -71,6 +73,7 @@ NB_MODULE(_core, module) {
     nanobind::set_leak_warnings(false);  // a daemon thread's objects outlive Python
     module.def("version", version);
     module.def("spare_memory", spare_memory);
+    module.def("parse_bytes", parse_bytes);
     module.def("devices", devices);
     module.def("release_affinity", release_affinity);
     module.def("isas", isas);

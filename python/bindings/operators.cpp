@@ -132,6 +132,7 @@ void bind_operators(nb::module_& module) {
         .def_prop_ro("intermediate_size", &Experts::intermediate_size)
         .def("run", run_experts, given, given, given, given, given, optional, WithoutGil())
         .def("submit", submit_experts, given, given, given, given, given, given, optional)
+        .def("cache_stats", [](const Experts& experts) { return numbers_of(experts.cache_stats()); })
         .def("export", export_expert, WithoutGil())
         .def("explain", &Experts::explain);
     nb::class_<Linear>(module, "Linear")

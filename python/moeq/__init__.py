@@ -3,7 +3,7 @@
 from moeq import _context, _core
 from moeq._attention import Attention
 from moeq._checkpoint import Checkpoint, Layer, LayerWeights
-from moeq._context import Context, Options
+from moeq._context import CacheStats, Context, Options
 from moeq._core import FileFormatError, UnsupportedError
 from moeq._export import ExportBuffers
 from moeq._operators import Activation, Experts, Linear, LinearGroup, Router
@@ -14,6 +14,7 @@ from moeq._weights import PackedWeights, Weights
 __all__ = [
     "Activation",
     "Attention",
+    "CacheStats",
     "Checkpoint",
     "Context",
     "Experts",

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import numpy as np
@@ -33,6 +34,27 @@ def text(value: Any, name: str) -> str:
     return value
 
 
+@dataclass(frozen=True)
+class CacheStats:
+    """What a cache of experts holds, in bytes, and has done. Each expert of each call is a hit or a miss."""
+
+    budget: int
+    streamed_bytes: int
+    held_bytes: int
+    hits: int
+    misses: int
+    bytes_read: int
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / max(self.hits + self.misses, 1)
+
+
+def cache_stats_of(core: _core.Context | _core.Experts) -> CacheStats | None:
+    numbers = core.cache_stats()
+    return CacheStats(*numbers) if numbers else None
+
+
 def _make_context(
     shared: bool,
     threads: int | None,
@@ -41,7 +63,10 @@ def _make_context(
     isa: str | None,
     vram_budget: int | None = None,
     stream_tokens: int | None = None,
+    ram_budget: int | str | None = None,
 ) -> _core.Context:
+    if isinstance(ram_budget, str):
+        ram_budget = _core.parse_bytes(ram_budget)
     return _core.Context.make(
         shared,
         0 if threads is None else integer(threads, "threads"),
@@ -50,6 +75,7 @@ def _make_context(
         "" if isa is None else text(isa, "isa"),
         None if vram_budget is None else integer(vram_budget, "vram_budget", 64),
         0 if stream_tokens is None else integer(stream_tokens, "stream_tokens", 64),
+        None if ram_budget is None else integer(ram_budget, "ram_budget", 64),
     )
 
 
@@ -58,6 +84,9 @@ class Context:
 
     `threads` defaults to `OMP_NUM_THREADS`, or else the physical cores that affinity and the cgroup quota allow, and
     `isa` to `MOEQ_ISA` or the best of `moeq.isas()`.
+
+    On the CPU, `ram_budget` is the bytes, or a size such as "24G", that the routed experts of all the context's layers
+    may take. A `Checkpoint` then reads them from its files as calls need them.
 
     On a GPU, `vram_budget` is the bytes that the routed experts of all the context's layers may take there. The others
     run on the CPU, or are streamed to the GPU if they get `stream_tokens` tokens; by default that is measured.
@@ -72,8 +101,9 @@ class Context:
         isa: str | None = None,
         vram_budget: int | None = None,
         stream_tokens: int | None = None,
+        ram_budget: int | str | None = None,
     ) -> None:
-        self._core = _make_context(False, threads, device, partitions, isa, vram_budget, stream_tokens)
+        self._core = _make_context(False, threads, device, partitions, isa, vram_budget, stream_tokens, ram_budget)
 
     @property
     def threads(self) -> int:
@@ -96,13 +126,18 @@ class Context:
         """The scratch memory held now."""
         return self._core.scratch_bytes
 
+    @property
+    def cache_stats(self) -> CacheStats | None:
+        """None without a `ram_budget`."""
+        return cache_stats_of(self._core)
+
     def take_bad_id_flag(self) -> bool:
         """Whether a GPU has skipped an id outside the range since this was last asked. It sees calls that are done."""
         return self._core.take_bad_id_flag()
 
     @property
     def routing_counts(self) -> list[list[int]]:
-        """With a budget: the tokens that each expert of each layer has had. Save them, and set them in a later run."""
+        """With a `vram_budget`: the tokens that each expert of each layer has had. Set them in a later run."""
         return self._core.routing_counts()
 
     @routing_counts.setter
@@ -119,7 +154,7 @@ class Context:
 
     @property
     def resident_experts(self) -> list[NDArray[np.bool_]]:
-        """With a budget: for each layer, which experts are on the GPU."""
+        """With a `vram_budget`: for each layer, which experts are on the GPU."""
         return [np.array(layer, np.bool_) for layer in self._core.resident_experts()]
 
     def __repr__(self) -> str:

@@ -26,7 +26,7 @@ from moeq._arrays import (
     parameter,
     several,
 )
-from moeq._context import Options, core_options, integer, real, stream_handle, text
+from moeq._context import CacheStats, Options, cache_stats_of, core_options, integer, real, stream_handle, text
 from moeq._export import core_buffers, core_ranges
 from moeq._pending import Pending
 from moeq._weights import Operand, Weights, core_operand, small_integers
@@ -278,6 +278,11 @@ class Experts(_Operator):
         results = self._core.export(integer(expert, "expert", 64), integer(parts, "parts", 64), cuts, buffers)
         wrap = partial(Weights._wrap, dense=True)
         return [(None if gate is None else wrap(gate), wrap(up), wrap(down)) for gate, up, down in results]
+
+    @property
+    def cache_stats(self) -> CacheStats | None:
+        """Of the cache that the experts stream through, for all its layers. None if they are all in memory."""
+        return cache_stats_of(self._core)
 
     def explain(self, tokens: int) -> str:
         """The kernels that would run for an expert that gets this many tokens."""

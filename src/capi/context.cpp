@@ -78,6 +78,7 @@ moeq_status moeq_context_create(const moeq_context_options* options, moeq_contex
         if (given.executor != nullptr) converted.executor = std::bind_front(given.executor, given.executor_data);
         if (given.vram_budget != nullptr) converted.vram_budget = *given.vram_budget;
         converted.stream_tokens = given.stream_tokens;
+        if (given.ram_budget != 0) converted.ram_budget = given.ram_budget;
         return Context(converted);
     });
 }

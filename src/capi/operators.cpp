@@ -77,6 +77,13 @@ int32_t moeq_pending_ready(const moeq_pending* pending) {
 
 void moeq_pending_free(moeq_pending* pending) { delete pending; }
 
+moeq_status moeq_experts_cache_stats(const moeq_experts* experts, moeq_cache_stats* out) {
+    return guard([&] {
+        const CacheStats s = non_null(experts, "experts").value.cache_stats().value_or(CacheStats());
+        non_null(out, "out") = {s.budget, s.streamed_bytes, s.held_bytes, s.hits, s.misses, s.bytes_read};
+    });
+}
+
 size_t moeq_experts_explain(const moeq_experts* experts, int64_t tokens, char* text, size_t capacity) {
     return explain(experts, tokens, text, capacity);
 }

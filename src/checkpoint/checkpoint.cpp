@@ -7,6 +7,7 @@
 #include "checkpoint/hf_layers.hpp"
 #include "checkpoint/memory_check.hpp"
 #include "moe/context.hpp"
+#include "support/fork_safe_mutex.hpp"
 #include "support/system.hpp"
 
 namespace moeq {
@@ -35,27 +36,62 @@ struct Checkpoint::State {
     std::unique_ptr<LayerSource> source;
     std::string architecture = source->family->name;
     std::vector<std::filesystem::path> files;
+    /// Of all the layers that can be read.
+    int64_t packed_bytes = 0;
     mutable std::atomic<int> widens = -1;  // until it is decided
+    /// The memory that was available before any layer was built, and the cache for contexts that have none.
+    mutable std::optional<int64_t> first_available;
+    mutable std::optional<ExpertCache> own_cache;
 
     explicit State(const std::filesystem::path& path) : source(open_source(path)) {
         for (const MappedFile& file : source->files) files.push_back(file.path());
         // A damaged layer is found now. One that is merely beyond this build does not keep the others from use.
         for (const int number : source->numbers) {
             try {
-                read(number, Depth::headers);
+                packed_bytes += read(number, Depth::headers).packed_bytes();
             } catch (const Error& error) {
                 if (error.status() != Status::unsupported) throw;
             }
         }
     }
 
-    /// Releasing a file's pages loses nothing. A matrix that had to be decoded lies in no file.
+    /// A matrix that had to be decoded lies in no file.
+    bool holds(std::span<const std::byte> part) const {
+        return std::ranges::any_of(source->files, [&](const MappedFile& file) { return file.holds(part); });
+    }
+
+    /// Releasing a file's pages loses nothing.
     PackOptions packing(bool widen) const {
         const auto release = [this](std::span<const std::byte> part) {
-            const auto holds = [&](const MappedFile& file) { return file.holds(part); };
-            if (std::ranges::any_of(source->files, holds)) MappedFile::release(part);
+            if (holds(part)) MappedFile::release(part);
         };
         return {release, widen};
+    }
+
+    /// What these experts of a layer stream through, if they do. The caller is taken to want as many of every layer.
+    std::optional<ExpertCache> cache_for(const Context& context, int layer, const Weights& experts) const {
+        if (context.state().cache || context.state().multiplier) return context.state().cache;
+        const std::optional<int64_t> budget = ram_budget_setting(), available = available_memory();
+        const int64_t needed = packed_bytes / read(layer, Depth::headers).up.shape.experts * experts.shape.experts;
+        const auto lock = ForkSafeMutex<State>::lock();
+        if (!first_available) first_available = available.value_or(INT64_MAX);
+        if (!budget && (needed <= first_available || !holds(experts.expert(0)))) return {};
+        return own_cache ? own_cache : own_cache.emplace(budget);
+    }
+
+    /// Experts from one version of a file must not meet weights from another.
+    void check_unchanged() const {
+        for (const MappedFile& file : source->files) file.check_unchanged();
+    }
+
+    std::vector<PackedWeights> stream(const ExpertCache& cache, int layer, std::span<const Weights> views,
+                                      const Context& context) const {
+        std::vector<FileMapping> mappings;
+        for (const MappedFile& file : source->files) mappings.push_back({file.whole_path(), file.bytes()});
+        check_unchanged();
+        std::vector<PackedWeights> streamed = cache.stream(layer, views, mappings, context);
+        check_unchanged();
+        return streamed;
     }
 
     [[noreturn]] void fail_to_find(const std::string& name) const {
@@ -63,6 +99,10 @@ struct Checkpoint::State {
     }
 
     LayerWeights read(int number, Depth depth) const {
+        const std::vector<int>& numbers = source->numbers;
+        require(std::ranges::binary_search(numbers, number), "layer ", number, " is not among the MoE layers of ",
+                printable(files[0].native()), ", which are ", numbers.size(), " of the blocks from ", numbers.front(),
+                " to ", numbers.back());
         LayerWeights layer;
         blame(source->files[0], concat("layer ", number), [&] {
             layer = source->read(number, depth);
@@ -82,15 +122,21 @@ const std::vector<std::filesystem::path>& Checkpoint::files() const { return sta
 const std::vector<int>& Checkpoint::moe_layers() const { return state_->source->numbers; }
 
 LayerWeights Checkpoint::weights(int layer) const {
-    const std::vector<int>& numbers = moe_layers();
-    require(std::binary_search(numbers.begin(), numbers.end(), layer), "layer ", layer,
-            " is not among the MoE layers of ", printable(files()[0].native()), ", which are ", numbers.size(),
-            " of the blocks from ", numbers.front(), " to ", numbers.back());
+    for (const MappedFile& file : state_->source->files) file.check_not_cut_short();
     return state_->read(layer, Depth::whole);
 }
 
 Layer Checkpoint::layer(int layer, const Options& options) const {
+    require(options.repack || !options.context.state().cache, "the context has a ram_budget, and repack is off");
     const LayerWeights source = weights(layer);
+    if (const auto cache = options.repack ? state_->cache_for(options.context, layer, source.up) : std::nullopt) {
+        std::vector<Weights> routed = {source.up, source.down};
+        if (source.gate) routed.push_back(*source.gate);
+        const std::vector<PackedWeights> streamed = state_->stream(*cache, layer, routed, options.context);
+        const auto gate = source.gate ? std::optional<Operand>(streamed[2]) : std::nullopt;
+        return {source, Experts(gate, streamed[0], streamed[1], source.experts, options), options,
+                state_->packing(false)};
+    }
     const PackOptions packing = state_->packing(widens());
     if (options.repack)
         check_fits(layer, source.packed_bytes(options.context, packing), room_for_packing(options.context));
@@ -98,6 +144,13 @@ Layer Checkpoint::layer(int layer, const Options& options) const {
 }
 
 std::vector<PackedWeights> Checkpoint::pack(int layer, std::span<const Weights> views, const Context& context) const {
+    const auto are_routed = [&](const Weights& view) {
+        return view.shape.experts > 1 && view.shape.experts == views[0].shape.experts;
+    };
+    if (!views.empty() && std::ranges::all_of(views, are_routed)) {
+        if (const auto cache = state_->cache_for(context, layer, views[0]))
+            return state_->stream(*cache, layer, views, context);
+    }
     const PackOptions packing = state_->packing(widens());
     int64_t needed = 0;
     for (const Weights& view : views) needed += view.packed_bytes(context, packing);
@@ -106,6 +159,10 @@ std::vector<PackedWeights> Checkpoint::pack(int layer, std::span<const Weights> 
     packed.reserve(views.size());
     for (const Weights& view : views) packed.push_back(view.pack(context, packing));
     return packed;
+}
+
+bool Checkpoint::streams(const Context& context) const {
+    return state_->cache_for(context, moe_layers().back(), weights(moe_layers().back()).up).has_value();
 }
 
 bool Checkpoint::widens() const {

@@ -6,17 +6,13 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <system_error>
 
 #include "support/names.hpp"
 
 namespace moeq {
 
 MappedFile::MappedFile(const std::filesystem::path& path) : path_(path) {
-    const auto fail_to = [&](const char* action, int error) {
-        const std::string reason = std::generic_category().message(error);
-        throw Error(Status::io, concat("cannot ", action, " ", printable(path.native()), ": ", reason), error);
-    };
+    const auto fail_to = [&](const char* action, int error) { fail_on_file(action, path, error); };
     require(path.native().find('\0') == std::string::npos, "path ", quote(path.native()), " has a null character");
     int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // a pipe must not block the call
     if (descriptor < 0) fail_to("open", errno);
@@ -26,6 +22,8 @@ MappedFile::MappedFile(const std::filesystem::path& path) : path_(path) {
     if (fstat(descriptor, &status) != 0) fail_to("read", errno);
     if (!S_ISREG(status.st_mode)) reject(S_ISDIR(status.st_mode) ? "is a folder, not a file" : "is not a regular file");
     if (status.st_size == 0) reject("is empty");
+    whole_path_ = absolute(path);
+    version_ = FileVersion::of(descriptor);
     size_ = static_cast<size_t>(status.st_size);
     void* address = mmap(nullptr, size_, PROT_READ, MAP_SHARED, descriptor, 0);
     if (address == MAP_FAILED) fail_to("map", errno);

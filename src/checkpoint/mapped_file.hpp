@@ -7,6 +7,7 @@
 
 #include "support/compiler.hpp"
 #include "support/errors.hpp"
+#include "support/file_version.hpp"
 
 namespace moeq {
 
@@ -22,6 +23,12 @@ class MappedFile {
         return reinterpret_cast<uintptr_t>(part.data()) - reinterpret_cast<uintptr_t>(mapping_.get()) < size_;
     }
     const std::shared_ptr<const void>& owner() const { return mapping_; }
+    /// The path, wherever the working folder is now.
+    const std::filesystem::path& whole_path() const { return whole_path_; }
+    /// Throws unless that path still names the file as it was mapped, or nothing.
+    void check_unchanged() const { version_.check(whole_path_); }
+    /// Throws only where reading the mapping would end the process.
+    void check_not_cut_short() const { version_.check_not_cut_short(whole_path_); }
 
     /// Throws an error that begins with the file's name.
     template <class... Parts>
@@ -40,6 +47,8 @@ class MappedFile {
 
   private:
     std::filesystem::path path_;
+    std::filesystem::path whole_path_;
+    FileVersion version_;
     std::shared_ptr<const void> mapping_;
     size_t size_ = 0;
 };

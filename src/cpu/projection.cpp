@@ -130,7 +130,8 @@ std::string Projection::explain(int64_t tokens) const {
     const bool rounds = used.arithmetic == kFloat && rounding_ != Precision::f32;
     return concat(path_->name, expands(tokens) ? " gemm " : " matvec ", bank_->format.name(), " x ",
                   precision_name(rounds ? rounding_ : kPrecisions[used.arithmetic]), rounds ? " held in f32" : "",
-                  used.stacked ? " in tiles" : "", bank_->packed ? ", packed" : ", not repacked",
+                  used.stacked ? " in tiles" : "",
+                  bank_->stock ? ", streamed" : (bank_->packed ? ", packed" : ", not repacked"),
                   bank_->widened() ? " and widened" : "", by_rows_ && !expands(tokens) ? ", along rows" : "");
 }
 

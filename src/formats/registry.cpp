@@ -85,7 +85,7 @@ const FormatInfo* FormatInfo::widened() const {
     return nullptr;
 }
 
-MOEQ_TOOLS_API const FormatInfo& kernel_format(const Weights& weights) {
+const FormatInfo& kernel_format(const Weights& weights) {
     constexpr format::All kAll;
     if (&weights.format.info() != &info_of<format::Int4>(kAll)) return weights.format.info();
     const int64_t group = scale_block(weights).cols;

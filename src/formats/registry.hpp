@@ -40,6 +40,6 @@ struct FormatInfo {
 };
 
 /// What kernels see in these weights: their format, or a variant of it.
-const FormatInfo& kernel_format(const Weights& weights);
+MOEQ_TOOLS_API const FormatInfo& kernel_format(const Weights& weights);
 
 }  // namespace moeq

@@ -104,6 +104,8 @@ Shape checked_shape(const char* name, const Operand& operand) {
 }
 
 void check_device(const Bank& bank, const Context& context) {
+    if (bank.stock && context.state().multiplier)
+        fail(Status::unsupported, "these weights are streamed, which only the CPU can, and not ", context.device());
     if (!bank.input_scales.empty() && context.state().multiplier) {
         fail(Status::unsupported, "these weights have input_scales (a pre_quant_scale), which ", context.device(),
              " cannot apply: run them on the CPU");

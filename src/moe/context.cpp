@@ -54,6 +54,7 @@ int resolve_threads(const ContextOptions& options) {
     require(!options.vram_budget || kind != DeviceKind::metal, "vram_budget is set, and Metal shares the CPU's memory");
     require(options.vram_budget.value_or(0) >= 0 && options.stream_tokens >= 0,
             "vram_budget and stream_tokens must not be negative");
+    require(!options.ram_budget || kind == DeviceKind::cpu, "ram_budget is set, and only the CPU streams experts");
     require(options.vram_budget || options.stream_tokens == 0, "stream_tokens is set, and there is no vram_budget");
     static const int usual = std::min(default_threads(), kMaxThreads);
     return options.threads != 0 ? options.threads : usual;
@@ -80,6 +81,7 @@ Context::Context() : Context(shared({})) {}
 Context::Context(const ContextOptions& options)
     : state_(new State{
           .cpu{{make_team(options), options.executor, options.steady_threads}, cpu::choose_path(options.isa)}}) {
+    if (options.ram_budget) state_->cache.emplace(options.ram_budget);
     if (const DeviceName name = parse_device(options.device); name.kind == DeviceKind::cuda) {
         state_->multiplier = state_->gpu = gpu::open_cuda(name.index, options, state_->cpu, state_->cpu.probe);
     } else if (name.kind == DeviceKind::metal) {
@@ -93,6 +95,7 @@ Context::Context(const ContextOptions& options)
 Context Context::shared(const ContextOptions& options) {
     require(!options.executor, "a context with an executor cannot be shared by its options: construct it");
     require(!options.vram_budget, "a context with a vram_budget cannot be shared by its options: construct it");
+    require(!options.ram_budget, "a context with a ram_budget cannot be shared by its options: construct it");
     static auto& contexts = lasting(std::map<std::tuple<int, int, const cpu::Path*, DeviceName, bool>, Context>());
     const int threads = resolve_threads(options);
     const int partitions = Team::partitions_for(threads, options.partitions, numa_nodes());
@@ -113,11 +116,16 @@ const char* Context::device() const { return state_->multiplier ? state_->multip
 const char* Context::isa() const { return state_->cpu.path.name; }
 
 int64_t Context::scratch_bytes() const {
-    return static_cast<int64_t>(state_->cpu.scratch.bytes() + state_->plans.bytes() + state_->routing.bytes()) +
+    return static_cast<int64_t>(state_->cpu.scratch.bytes() + state_->plans.bytes() + state_->routing.bytes() +
+                                state_->waves.bytes()) +
            (state_->multiplier ? state_->multiplier->scratch_bytes() : 0);
 }
 
 bool Context::take_bad_id_flag() const { return state_->gpu && state_->gpu->take_bad_id_flag(); }
+
+std::optional<CacheStats> Context::cache_stats() const {
+    return state_->cache ? std::optional(state_->cache->stats()) : std::nullopt;
+}
 
 PerExpert Context::routing_counts() const { return placement_of(*state_).routing_counts(); }
 

@@ -4,6 +4,7 @@
 #include "gpu/device.hpp"
 #include "moe/submission.hpp"
 #include "moeq/context.hpp"
+#include "moeq/expert_cache.hpp"
 #include "moeq/options.hpp"
 #include "support/scratch.hpp"
 
@@ -14,6 +15,8 @@ struct Context::State {
     cpu::Device cpu;
     ScratchPool plans = {};
     ScratchPool routing = {};
+    ScratchPool waves = {};
+    std::optional<ExpertCache> cache = {};             ///< With a ram_budget.
     std::shared_ptr<gpu::Multiplier> multiplier = {};  ///< Null on the CPU.
     std::shared_ptr<gpu::Device> gpu = {};             ///< The same, if it has memory of its own.
     std::optional<Context> for_routing = {};           ///< The CPU, if it has not.

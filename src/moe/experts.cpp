@@ -8,6 +8,8 @@
 #include "moe/export.hpp"
 #include "moe/plan.hpp"
 #include "moe/staging.hpp"
+#include "moe/waves.hpp"
+#include "stream/loan.hpp"
 #include "support/chunks.hpp"
 
 namespace moeq {
@@ -72,6 +74,15 @@ struct Experts::State {
     std::optional<cpu::ExpertLayer> on_cpu = {};
     std::unique_ptr<const gpu::Experts> on_gpu = {};
     std::shared_ptr<void> table_on_gpu = {};
+
+    /// Of one of its banks that streams, or null.
+    stream::Stock* stock() const {
+        if (!on_cpu) return nullptr;
+        const Bank* banks[] = {&on_cpu->up.bank(), &on_cpu->down.bank(),
+                               &(on_cpu->gate ? *on_cpu->gate : on_cpu->up).bank()};
+        const auto* found = std::ranges::find_if(banks, [](const Bank* bank) { return bank->stock != nullptr; });
+        return found != std::end(banks) ? (*found)->stock.get() : nullptr;
+    }
 
     void check(const Staging& staging, const ConstMatrix& x, const ConstMatrix& ids, const ConstMatrix& weights,
                const Matrix& y, const CallOptions& call) const {
@@ -150,7 +161,7 @@ void Experts::operator()(ConstMatrix x, ConstMatrix ids, ConstMatrix weights, Ma
 
 void Experts::add_to(const float* base, ConstMatrix x, ConstMatrix ids, ConstMatrix weights, Matrix y,
                      const CallOptions& call) const {
-    const Stopwatch watch(call.times);
+    Stopwatch watch(call.times);
     Staging staging(state_->context.state().gpu.get(), call);
     state_->check(staging, x, ids, weights, y, call);
     if (state_->on_gpu) {
@@ -159,7 +170,10 @@ void Experts::add_to(const float* base, ConstMatrix x, ConstMatrix ids, ConstMat
                             state_->ids_on_gpu(staging, staging.input("ids", ids, {&y, 1}), call, masked),
                             staging.input("weights", weights, {&y, 1}), staging.output("out", y), call);
         staging.finish();
-    } else if (const auto& layer = state_->on_cpu) {
+    } else if (const auto& layer = state_->on_cpu; layer && streams()) {
+        const std::vector<int32_t> experts = state_->map.apply(ids, call.mask);
+        run_in_waves(state_->context.state(), *layer, base, x, {experts.data(), ids.rows, ids.cols}, weights, y, watch);
+    } else if (layer) {
         run_on_cpu(state_->context.state(), *layer, state_->map, base, x, ids, weights, y, call.mask, watch);
     }
 }
@@ -176,8 +190,18 @@ std::vector<ExpertPart> Experts::export_expert(int64_t id, const ExportOptions& 
     require(id >= 0 && id < num_experts(), "expert ", id, " is not among the ", num_experts());
     const std::optional<cpu::ExpertLayer>& layer = state_->on_cpu;
     if (!layer) fail(Status::unsupported, "these experts are on a GPU, and export reads the host's copy");
-    return export_parts(state_->context.state().cpu, layer->gate ? &layer->gate->bank() : nullptr, layer->up.bank(),
-                        layer->down.bank(), state_->map[id], options);
+    const Bank *gate = layer->gate ? &layer->gate->bank() : nullptr, &up = layer->up.bank(), &down = layer->down.bank();
+    std::vector<ExpertPart> parts;
+    stream::with_expert({gate, &up, &down}, state_->map[id], [&] {
+        parts = export_parts(state_->context.state().cpu, gate, up, down, state_->map[id], options);
+    });
+    return parts;
+}
+
+bool Experts::streams() const { return state_->stock() != nullptr; }
+
+std::optional<CacheStats> Experts::cache_stats() const {
+    return streams() ? std::optional(state_->stock()->cache().stats()) : std::nullopt;
 }
 
 int64_t Experts::num_experts() const { return state_->map.ids(); }

@@ -77,7 +77,7 @@ class Cut {
         if (rows.size() <= 0) return;
         bank_.copy_rows(expert_, rows, bytes_, out_[kData] + (rows.first - rows_.first) * bytes_.size());
         if (!scaled_) return;
-        const cpu::PanelScales side = bank_.scales.panel(expert_, panel);
+        const cpu::PanelScales side = bank_.panel(expert_, panel).scales;
         // Each row of scales is read beside the first of the cut's rows that has it.
         for (int64_t index = rows.first / bank_.block.rows; index < scale_rows_.end; ++index) {
             const int64_t row = std::max(index * bank_.block.rows, rows_.first);

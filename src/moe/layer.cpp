@@ -6,6 +6,7 @@
 #include "moe/arguments.hpp"
 #include "moe/context.hpp"
 #include "moe/staging.hpp"
+#include "moe/waves.hpp"
 #include "moeq/linear.hpp"
 #include "support/chunks.hpp"
 #include "support/stopwatch.hpp"
@@ -122,13 +123,13 @@ struct Layer::State {
     gpu::Device* gpu = context.state().gpu.get();
     std::shared_ptr<void> logit_bias_on_gpu, token_experts_on_gpu;
 
-    State(const LayerWeights& weights, const Builder& build)
+    State(const LayerWeights& weights, const Experts& routed, const Builder& build)
         : context(build.options.context),
           router(weights.routing, build.options),
           logits(build.logits(weights.router)),
           logit_bias(weights.router_bias.begin(), weights.router_bias.end()),
           token_experts(weights.token_experts.rows * top_k()),
-          experts(build.experts(weights, weights.experts)) {
+          experts(routed) {
         for (int64_t i = 0; i < std::ssize(token_experts); ++i) {
             token_experts[i] = static_cast<int32_t>(integer_at(weights.token_experts, i / top_k(), i % top_k()));
         }
@@ -145,6 +146,7 @@ struct Layer::State {
     int64_t vocabulary() const { return std::ssize(token_experts) / top_k(); }
     int64_t chunk_tokens(int64_t tokens) const {
         const int64_t bytes = 4 * (experts.num_experts() + 2 * top_k() + (shared ? 2 * experts.hidden_size() : 0));
+        if (experts.streams()) return tokens_to_stream(tokens, experts.hidden_size());
         if (!context.state().multiplier) return moeq::chunk_tokens(tokens, bytes);
         // Every chunk reads all the weights, which costs a GPU more than it saves in scratch.
         return moeq::chunk_tokens(tokens, bytes, 512 << 20, INT64_MAX);
@@ -276,8 +278,12 @@ struct Layer::State {
 Layer::Layer(const LayerWeights& weights, const Options& options, const PackOptions& packing) {
     weights.validate();
     check_options(options);
-    state_ = std::make_shared<const State>(weights, Builder{options, packing});
+    const Builder build{options, packing};
+    state_ = std::make_shared<const State>(weights, build.experts(weights, weights.experts), build);
 }
+
+Layer::Layer(const LayerWeights& weights, const Experts& routed, const Options& options, const PackOptions& packing)
+    : state_(std::make_shared<const State>(weights, routed, Builder{options, packing})) {}
 
 void Layer::operator()(ConstMatrix x, Matrix y, const CallOptions& call) const { state_->run(x, nullptr, y, call); }
 

@@ -8,6 +8,7 @@
 #include "moe/context.hpp"
 #include "moe/plan.hpp"
 #include "moe/staging.hpp"
+#include "moe/waves.hpp"
 #include "support/chunks.hpp"
 
 namespace moeq {
@@ -52,6 +53,21 @@ struct LinearState {
         staging.finish();
     }
 
+    /// With a mask, the outputs of empty slots are left alone.
+    void run_indexed(const ConstMatrix& x, const ConstMatrix& ids, const Matrix& y, std::span<const uint8_t> mask,
+                     Stopwatch& watch) const {
+        const int64_t slots = ids.cols, x_rows_per_token = x.rows / ids.rows;
+        const int64_t chunk =
+            chunk_tokens(ids.rows, x_rows_per_token * layer.scratch_per_row() + slots * Plan::kBytesPerSlot);
+        for_each_chunk(ids.rows, chunk, [&](int64_t first, int64_t count) {
+            const Plan plan(context.state().plans, ids.slice(first, count), ExpertMap(shape(0).experts), mask);
+            layer.run(context.state().cpu, x.slice(first * x_rows_per_token, count * x_rows_per_token),
+                      plan.assignment(), {&y, 1}, first * slots, watch);
+            for (const int32_t slot : mask.empty() ? plan.empty_slots() : std::span<const int32_t>())
+                std::memset(y.at(first * slots + slot), 0, y.cols * size_of(y.dtype));
+        });
+    }
+
     void run_dense(const ConstMatrix& x, std::span<const Matrix> outputs, const CallOptions& call) const {
         Stopwatch watch(call.times);
         Staging staging(context.state().gpu.get(), call);
@@ -63,6 +79,8 @@ struct LinearState {
             for (const Matrix& earlier : outputs.first(i)) check_apart("the matrices of out", earlier, outputs[i]);
         }
         if (on_gpu) return run_on_gpu(staging, x, {}, outputs, call);
+        for (const cpu::Projection& one : layer.projections)
+            require(!one.bank().stock, "streamed weights are chosen by ids, even if they have one expert");
         const int64_t chunk = chunk_tokens(x.rows, layer.scratch_per_row());
         for_each_chunk(x.rows, chunk, [&](int64_t first, int64_t count) {
             const int32_t all_rows[] = {0, static_cast<int32_t>(count)};
@@ -98,18 +116,15 @@ void Linear::operator()(ConstMatrix x, ConstMatrix ids, Matrix y, const CallOpti
     if (y.rows == 0) return;
     if (state_->on_gpu) return state_->run_on_gpu(staging, x, ids, {&y, 1}, call);
 
-    Context::State& context = state_->context.state();
-    const int64_t x_rows_per_token = x.rows / ids.rows;
-    const int64_t chunk =
-        chunk_tokens(ids.rows, x_rows_per_token * state_->layer.scratch_per_row() + slots * Plan::kBytesPerSlot);
-    for_each_chunk(ids.rows, chunk, [&](int64_t first, int64_t count) {
-        const Plan plan(context.plans, ids.slice(first, count), ExpertMap(shape().experts));
-        state_->layer.run(context.cpu, x.slice(first * x_rows_per_token, count * x_rows_per_token), plan.assignment(),
-                          {&y, 1}, first * slots, watch);
-        for (const int32_t slot : plan.empty_slots()) {
-            std::memset(y.at(first * slots + slot), 0, y.cols * size_of(y.dtype));
-        }
-    });
+    const Bank& bank = state_->layer.projections[0].bank();
+    if (!bank.stock) return state_->run_indexed(x, ids, y, {}, watch);
+
+    // Every wave reads the inputs again, and an error must leave y as it was.
+    std::vector<std::byte> room(y.rows * y.cols * size_of(y.dtype));
+    const Matrix whole(room.data(), y.dtype, y.rows, y.cols);
+    for_each_wave(state_->context.state(), bank, ids,
+                  [&](std::span<const uint8_t> mask) { state_->run_indexed(x, ids, whole, mask, watch); });
+    for (int64_t row = 0; row < y.rows; ++row) std::memcpy(y.at(row), whole.at(row), y.cols * size_of(y.dtype));
 }
 
 Shape Linear::shape() const { return state_->shape(0); }

@@ -8,6 +8,7 @@
 #include "moe/context.hpp"
 #include "moe/expert_map.hpp"
 #include "moe/staging.hpp"
+#include "stream/loan.hpp"
 #include "support/interrupts.hpp"
 #include "weights/bank.hpp"
 
@@ -279,6 +280,11 @@ int64_t Weights::packed_bytes(const Context& context, const PackOptions& options
 
 PackedWeights Weights::pack(const Context& context, const PackOptions& options) const {
     validate();
+    if (context.state().cache && shape.experts > 1) {
+        fail(Status::unsupported,
+             "the context has a ram_budget, and only a Checkpoint knows the file that experts are "
+             "in: take them from it as they are stored");
+    }
     const FormatInfo& kernels = packed_format(*this, context, options);
     const cpu::Device& host = context.state().cpu;
     Bank bank = Bank::pack(*this, kernels, host.packer(kernels), host, options);
@@ -299,12 +305,16 @@ int64_t PackedWeights::bytes() const { return bank_->resident ? bank_->resident-
 
 bool PackedWeights::widened() const { return bank_->widened(); }
 
+bool PackedWeights::streams() const { return bank_->stock != nullptr; }
+
 void PackedWeights::unpack(int64_t expert, std::span<std::byte> out) const {
     check_expert(expert, shape());
     check_expert_bytes(out, format(), shape());
     const std::vector<uint8_t> fetched = bank_->resident ? bank_->resident->download(expert) : std::vector<uint8_t>();
-    bank_->copy_rows(expert, {0, shape().rows}, {0, bank_->source.row_bytes}, reinterpret_cast<uint8_t*>(out.data()),
-                     fetched.data());
+    stream::with_expert({bank_.get()}, expert, [&] {
+        bank_->copy_rows(expert, {0, shape().rows}, {0, bank_->source.row_bytes},
+                         reinterpret_cast<uint8_t*>(out.data()), fetched.data());
+    });
 }
 
 PackedWeights PackedWeights::with_expert_scales(std::span<const float> scales) const {

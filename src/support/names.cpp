@@ -1,6 +1,10 @@
 #include "support/names.hpp"
 
+#include <cmath>
+#include <regex>
 #include <vector>
+
+#include "moeq/memory.hpp"
 
 namespace moeq {
 
@@ -18,6 +22,20 @@ size_t edit_distance(std::string_view a, std::string_view b) {
         }
     }
     return between[a.size()][b.size()];
+}
+
+int64_t parse_bytes(std::string_view text) {
+    static const std::regex kSize(R"(([0-9]{1,18})(?:[.]([0-9]{1,6}))? *(?:([kmgt])(i?))?b?)");
+    const std::string lower = lower_case(trimmed(text).substr(0, 40));
+    std::smatch parts;
+    require(std::regex_match(lower, parts, kSize), quote(text), " is not a size such as 24G or 512MiB");
+    const auto power = parts[3].matched ? std::string_view("kmgt").find(parts.str(3)) + 1 : 0;
+    const double fraction =
+        static_cast<double>(parts[2].matched ? std::stoll(parts[2]) : 0) / std::pow(10, parts[2].length());
+    const double bytes =
+        (static_cast<double>(std::stoll(parts[1])) + fraction) * std::pow(parts[4].length() != 0 ? 1024 : 1000, power);
+    require(bytes >= 1 && bytes < 0x1p62, "a size of ", quote(text), " is out of range");
+    return std::llround(bytes);
 }
 
 }  // namespace moeq

@@ -6,9 +6,13 @@
 #include <unistd.h>
 #ifdef __APPLE__
 #include <sys/sysctl.h>
+#else
+#include <sys/resource.h>
+#include <sys/syscall.h>
 #endif
 
 #include <algorithm>
+#include <csignal>
 #include <cstdlib>
 #include <fstream>
 #include <numeric>
@@ -106,6 +110,24 @@ void release_affinity() {
     cpu_set_t mask[8] = {};
     for (const int cpu : allowed_cpus()) CPU_SET_S(cpu, sizeof mask, mask);
     sched_setaffinity(0, sizeof mask, mask);
+#endif
+}
+
+void become_prompt_helper() {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, nullptr);
+    release_affinity();
+#ifdef __linux__
+    // The kernel's sched_attr. From Linux 6.12 on, a thread with a short slice displaces one with a longer as it wakes.
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t slice, deadline, period;
+    } wanted{sizeof wanted, SCHED_OTHER, 0, getpriority(PRIO_PROCESS, 0), 0, 100'000, 0, 0};
+    if (sched_getscheduler(0) == SCHED_OTHER) syscall(SYS_sched_setattr, 0, &wanted, 0);
 #endif
 }
 

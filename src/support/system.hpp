@@ -24,6 +24,10 @@ std::vector<int> allowed_cpus();
 /// its one CPU.
 MOEQ_TOOLS_API void release_affinity();
 
+/// For a thread that sleeps most of the time: it may run on any allowed CPU, gets one at once when it wakes, and takes
+/// no signals.
+void become_prompt_helper();
+
 /// The physical cores among `cpus`, or the cgroup's CPU quota if that is less.
 int usable_cores(std::span<const int> cpus, const std::filesystem::path& root = "/");
 

@@ -55,6 +55,16 @@ Bank Bank::view(const Weights& weights, const Workers& workers) {
     return bank;
 }
 
+Bank Bank::on_loan(const Weights& weights, const panels::Packer& packer, const Workers& workers, const Lent* lent) {
+    Bank bank = view(weights, workers);
+    bank.packed = true;
+    bank.packer = &packer;
+    bank.in_source = {};
+    bank.panel_bytes = packed_panel_bytes(weights, *bank.kernels);
+    bank.lent = lent;
+    return bank;
+}
+
 int64_t Bank::packed_bytes(const Weights& weights, const FormatInfo& kernels) {
     return weights.shape.experts * ceil_div(weights.shape.rows, kPanelRows) * packed_panel_bytes(weights, kernels) +
            panels::ScaleTable::copied_bytes(weights) +
@@ -97,8 +107,8 @@ Bank Bank::pack(const Weights& weights, const FormatInfo& kernels, const panels:
 }
 
 void Bank::copy_rows(int64_t expert, Interval rows, Interval bytes, uint8_t* out, const uint8_t* fetched) const {
-    if (!packed) {
-        return source.copy_rows(in_source[expert], rows.first, rows.size(), bytes.first, bytes.size(), out,
+    if (!packed || (lent != nullptr && !lent[expert].packed)) {
+        return source.copy_rows(panel(expert, 0).data, rows.first, rows.size(), bytes.first, bytes.size(), out,
                                 bytes.size());
     }
     if (!widened()) return unpack(expert, rows, bytes, out, fetched);
@@ -122,7 +132,7 @@ void Bank::unpack(int64_t expert, Interval rows, Interval bytes, uint8_t* out, c
     for (int64_t row = rows.first, count = 0; row < rows.end; row += count, out += count * bytes.size()) {
         const int64_t index = row / kPanelRows;
         count = std::min(rows.end, (index + 1) * kPanelRows) - row;
-        packer->unpack({fetched != nullptr ? fetched + index * panel_bytes : memory.at(expert, index),
+        packer->unpack({fetched != nullptr ? fetched + index * panel_bytes : panel(expert, index).data,
                         static_cast<int>(row % kPanelRows), static_cast<int>(count), bytes.first, bytes.size(), out});
     }
 }

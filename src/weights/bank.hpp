@@ -17,8 +17,19 @@ namespace gpu {
 class Resident;
 }
 
-/// The experts of one matrix, as packed panels or as the caller's bytes.
+namespace stream {
+class Stock;
+}
+
+/// The experts of one matrix, as packed panels, as the caller's bytes, or on loan from a cache.
 struct Bank {
+    /// Where a cache has an expert, while a stream::Loan holds it.
+    struct Lent {
+        const uint8_t* data;
+        const uint8_t* scales;  ///< Null if the bank has them.
+        bool packed;
+    };
+
     /// Input scales are padded to a multiple of this, since a panel of one matrix is so many columns of the next.
     static constexpr int kInputScaleCols = panels::kPanelRows;
 
@@ -38,12 +49,16 @@ struct Bank {
     std::vector<float> input_scales;  ///< Empty, or [experts, cols] with zeros up to whole steps.
     /// If the weights are on a GPU. Then only the description above is left here.
     std::shared_ptr<const gpu::Resident> resident;
+    /// If the weights are streamed: each expert, and what keeps that. They count as packed.
+    const Lent* lent = nullptr;
+    std::shared_ptr<stream::Stock> stock;
 
     /// The weights must be valid.
     static Bank view(const Weights& weights, const Workers& workers);
     /// `kernels` is their kernel_format, or that widened, and `packer` is for those.
     static Bank pack(const Weights& weights, const FormatInfo& kernels, const panels::Packer& packer,
                      const Workers& workers, const PackOptions& options);
+    static Bank on_loan(const Weights& weights, const panels::Packer& packer, const Workers& workers, const Lent* lent);
     static int64_t packed_bytes(const Weights& weights, const FormatInfo& kernels);
 
     bool widened() const { return kernels->narrow != nullptr; }
@@ -60,6 +75,12 @@ struct Bank {
     panels::Panel panel(int64_t expert, int64_t index) const {
         const auto rows =
             static_cast<int>(std::min<int64_t>(panels::kPanelRows, shape.rows - index * panels::kPanelRows));
+        if (lent != nullptr) {
+            const Lent& now = lent[expert];
+            return {now.data + index * (now.packed ? panel_bytes : source.row_offset(panels::kPanelRows)),
+                    now.packed ? nullptr : &source, rows, shape.cols,
+                    scales.panel(expert, index, now.scales, now.packed)};
+        }
         return {packed ? memory.at(expert, index) : in_source[expert] + index * panel_bytes, packed ? nullptr : &source,
                 rows, shape.cols, scales.panel(expert, index)};
     }
@@ -70,5 +91,10 @@ struct Bank {
   private:
     void unpack(int64_t expert, Interval rows, Interval bytes, uint8_t* out, const uint8_t* fetched) const;
 };
+
+/// Null ones do not.
+inline bool any_streams(std::initializer_list<const Bank*> banks) {
+    return std::ranges::any_of(banks, [](const Bank* bank) { return bank != nullptr && bank->stock; });
+}
 
 }  // namespace moeq

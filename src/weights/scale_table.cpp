@@ -10,20 +10,29 @@ namespace {
 
 int copied_rows(const ScaleGrid& grid) { return grid.block.rows % kPanelRows == 0 ? 1 : kPanelRows; }
 
-/// Fills each panel's [group][row] from `find(expert, scale row)`, whose groups are `col_stride` apart.
+/// Writes one row of a panel's [group][row].
 template <class Unit>
-PanelArray copy_table(const Weights& weights, const Workers& workers, int rows, int64_t col_stride, auto find) {
+void copy_row(const uint8_t* from, int64_t col_stride, int64_t groups, int rows, int64_t row, uint8_t* panel) {
+    Unit* to = reinterpret_cast<Unit*>(panel) + row;
+    for (int64_t group = 0; group < groups; ++group) to[group * rows] = load<Unit>(from + group * col_stride);
+}
+
+auto row_copier(int64_t size) {
+    return size == 1 ? copy_row<uint8_t> : (size == 2 ? copy_row<uint16_t> : copy_row<uint32_t>);
+}
+
+/// Fills each panel from `find(expert, scale row)`, whose groups are `col_stride` apart.
+PanelArray copy_table(const Weights& weights, const Workers& workers, int64_t size, int rows, int64_t col_stride,
+                      auto find) {
     const ScaleGrid grid(weights);
     const Shape& shape = weights.shape;
     const int64_t panels = ceil_div(shape.rows, kPanelRows);
     const int64_t groups = grid.shape.cols;
-    PanelArray table(workers.team, shape.experts, panels, groups * rows * sizeof(Unit), "scales");
+    PanelArray table(workers.team, shape.experts, panels, groups * rows * size, "scales");
     table.fill(workers, {0, shape.experts * panels}, [&](int64_t expert, int64_t panel, uint8_t* bytes) {
         const int64_t first_row = panel * kPanelRows;
         for (int64_t r = 0; r < std::min<int64_t>(rows, shape.rows - first_row); ++r) {
-            const uint8_t* from = find(expert, (first_row + r) / grid.block.rows);
-            Unit* to = reinterpret_cast<Unit*>(bytes) + r;
-            for (int64_t group = 0; group < groups; ++group) to[group * rows] = load<Unit>(from + group * col_stride);
+            row_copier(size)(find(expert, (first_row + r) / grid.block.rows), col_stride, groups, rows, r, bytes);
         }
     });
     return table;
@@ -41,8 +50,7 @@ int64_t ScaleTable::copied_bytes(const Weights& weights) {
            (weights.group_index.empty() ? 0 : 4 * shape.experts * shape.cols);
 }
 
-ScaleTable::ScaleTable(const Weights& weights, const Workers& workers, bool copy)
-    : cols_(weights.shape.cols), bytes_(copied_bytes(weights)) {
+ScaleTable::ScaleTable(const Weights& weights, const Workers& workers, bool copy) : cols_(weights.shape.cols) {
     if (!weights.format.info().kernels_take_scales) return;
     if (!weights.format.has_block_scales()) {
         static constexpr float kOne = 1;
@@ -57,25 +65,33 @@ ScaleTable::ScaleTable(const Weights& weights, const Workers& workers, bool copy
     const int group_cols = groups == 1 ? kWholeRowGroup : static_cast<int>(grid.block.cols);
     if (!copy && grid.block.rows == 1) {
         layout_ = {type, grid.row_stride, grid.col_stride, group_cols, groups};
+        packed_layout_ = {type, size_of(type), kPanelRows * size_of(type), group_cols, groups};
         panel_stride_ = grid.row_stride * kPanelRows;
         for (int64_t e = 0; e < weights.shape.experts; ++e) in_source_.push_back(grid.at(e, 0, 0));
     } else {
         const int rows = copied_rows(grid);
         const int64_t size = size_of(type);
         const auto find = [&](int64_t expert, int64_t row) { return grid.at(expert, row, 0); };
-        if (size == 1) scales_ = copy_table<uint8_t>(weights, workers, rows, grid.col_stride, find);
-        if (size == 2) scales_ = copy_table<uint16_t>(weights, workers, rows, grid.col_stride, find);
-        if (size == 4) scales_ = copy_table<uint32_t>(weights, workers, rows, grid.col_stride, find);
+        scales_ = copy_table(weights, workers, size, rows, grid.col_stride, find);
         layout_ = {type, rows == 1 ? 0 : size, rows * size, group_cols, groups};
     }
 
     if (!weights.zero_points.empty()) {
-        zeros_ = copy_table<uint8_t>(weights, workers, kPanelRows, 1, [&](int64_t expert, int64_t row) {
+        zeros_ = copy_table(weights, workers, 1, kPanelRows, 1, [&](int64_t expert, int64_t row) {
             return &weights.zero_points[(expert * grid.shape.rows + row) * groups];
         });
     }
     for (int64_t e = 0; e < weights.shape.experts && !weights.group_index.empty(); ++e) {
         group_index_.insert(group_index_.end(), group_index_of(weights, e), group_index_of(weights, e) + cols_);
+    }
+}
+
+void ScaleTable::pack_moved(const Panel& source, int64_t index, uint8_t* moved) const {
+    uint8_t* panel = moved + index * moved_panel_bytes();
+    if (source.rows < kPanelRows) std::memset(panel, 0, moved_panel_bytes());
+    for (int row = 0; row < source.rows; ++row) {
+        row_copier(size_of(layout_.type))(source.scales.data + row * layout_.row_stride, layout_.col_stride,
+                                          layout_.groups, kPanelRows, row, panel);
     }
 }
 

@@ -1,7 +1,7 @@
 """Whole models with random weights, which llama.cpp can run. As a script: writes those that are timed."""
 
 import argparse
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import gguf
@@ -179,7 +179,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="+", choices=TIMED)
+    parser.add_argument("--layers", type=int, help="in place of the few that each has")
     arguments = parser.parse_args()
     for name in arguments.names:
         architecture, formats, shape = TIMED[name]
-        write_model(arguments.folder / f"{name}.gguf", architecture, formats, shape=shape)
+        write_model(
+            arguments.folder / f"{name}.gguf",
+            architecture,
+            formats,
+            shape=replace(shape, layers=arguments.layers or shape.layers),
+        )
