@@ -86,21 +86,18 @@ def decoding(loop: list[str]) -> int:
     return count
 
 
-def count(path: Path) -> dict[str, Counts]:
-    counts = {}
-    for architecture, name, code in kernels(path):
-        loop = main_loop(code)
-        spills = sum(bool(re.search(r"\b(STL|LDL)\b", text)) for _, text in code)
-        # Longer runs have the same decoding twice, and int8 passes its weights through memory.
-        decodes = re.search(r"Bf16Product<\w+,(32|64)>", name)
-        counts[f"{architecture} {name}"] = Counts(len(loop), decoding(loop) if decodes else 0, spills)
-    return counts
+def count(name: str, code: Code) -> Counts:
+    loop = main_loop(code)
+    spills = sum(bool(re.search(r"\b(STL|LDL)\b", text)) for _, text in code)
+    # The longest runs have their decoding twice, and int8 passes its weights through memory.
+    return Counts(len(loop), decoding(loop) if re.search(r"Bf16Product<\w+,(32|64)>", name) else 0, spills)
 
 
-def count_build(build: Path) -> dict[str, Counts]:
+def kernels_of_build(build: Path) -> dict[str, Code]:
+    """By architecture and name."""
     with ThreadPoolExecutor() as pool:
-        parts = pool.map(count, (build / "src/cuda").rglob("formats_*.cu.o"))
-    return dict(sorted(item for part in parts for item in part.items()))
+        parts = pool.map(lambda path: list(kernels(path)), (build / "src/cuda").rglob("formats_*.cu.o"))
+    return dict(sorted((f"{architecture} {name}", code) for part in parts for architecture, name, code in part))
 
 
 def complaints(now: dict[str, Counts], record: Path = RECORD) -> Iterator[str]:
@@ -120,7 +117,7 @@ def main() -> int:
     parser.add_argument("build", type=Path, help="a build folder with CUDA")
     parser.add_argument("--record", action="store_true", help="write the record; build for 80, 90a and 120f first")
     arguments = parser.parse_args()
-    now = count_build(arguments.build)
+    now = {name: count(name, code) for name, code in kernels_of_build(arguments.build).items()}
     if not now:
         parser.error("this folder holds no CUDA kernels")
     if arguments.record:

@@ -155,20 +155,28 @@ int64_t routed_bytes(const Model& model) {
     return bytes;
 }
 
+double part_for_a_token(const Model& model) {
+    if (model.outline)
+        return static_cast<double>(std::max<int64_t>(model.outline->top_k, 1)) /
+               static_cast<double>(std::max<int64_t>(model.outline->experts, 1));
+    const LayerWeights last = model.layer(model.moe_layers.back());
+    return last.routing.top_k / static_cast<double>(last.up.shape.experts);
+}
+
 /// Adds a line on the budget and the disk. Returns the speed with the experts that are missed read from there.
 Speed add_streaming(Report& report, const Model& model, int64_t routed, int64_t budget, std::optional<Speed> resident) {
     const double share = std::min(static_cast<double>(budget) / static_cast<double>(routed), 1.0);
     const auto size_of_file = [](const auto& path) { return std::filesystem::file_size(path); };
     const double rate = measure_disk_rate(std::ranges::max(model.files, {}, size_of_file));
-    const double missed = expected_miss_rate(share), seconds_for_all = static_cast<double>(routed) / rate;
+    const double used = part_for_a_token(model);
+    const double missed = expected_miss_rate(share, used), seconds_for_all = static_cast<double>(routed) / rate;
     report.json["streaming"] = {
         {"ram_budget", budget}, {"expert_bytes", routed}, {"disk_rate", rate}, {"hit_rate", 1 - missed}};
     report.text += fmt::format(
         "stream   a budget of {} holds {:.0f}% of the experts, and about {:.0f}% of a token's. The disk reads {:.1f} "
         "GB/s\n",
         format_bytes(budget), 100 * share, 100 * (1 - missed), 1e-9 * rate);
-    if (!resident || !model.outline) return {};
-    const double used = static_cast<double>(model.outline->top_k) / static_cast<double>(model.outline->experts);
+    if (!resident) return {};
     return {std::min(resident->prompt, kPromptTokens / (seconds_for_all * (1 - share))),
             1 / (1 / resident->generation + seconds_for_all * used * missed)};
 }
@@ -207,7 +215,10 @@ Report inspect(const InspectArguments& arguments) {
     }
     const int64_t routed = routed_bytes(model), left = available.value_or(0) - (weights - routed) - cache;
     const int64_t asked = arguments.ram_budget ? *arguments.ram_budget : ram_budget_setting().value_or(0);
-    const int64_t budget = routed == 0 ? 0 : (asked != 0 || fits ? asked : default_ram_budget(left));
+    const int64_t budget = routed == 0 ? 0
+                                       : (asked != 0 || !is_too_large_to_pack(weights, available.value_or(INT64_MAX))
+                                              ? asked
+                                              : default_ram_budget(left));
     if (outline == nullptr || outline->products.empty()) {
         if (budget != 0) add_streaming(report, model, routed, budget, {});
         text += "speed    not estimated: that needs a whole model in GGUF, in formats that moeq knows\n";

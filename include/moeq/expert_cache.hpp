@@ -31,7 +31,7 @@ struct FileMapping {
 /// Copies refer to one cache. Calls from several threads take turns.
 class MOEQ_API ExpertCache {
   public:
-    /// With no budget, it takes `default_ram_budget` when it is first used or asked.
+    /// All that have no budget are one, which takes `default_ram_budget` when it is first used or asked.
     explicit ExpertCache(std::optional<int64_t> budget = {});
 
     /// Operands for the CPU, from matrices whose experts are used together. Their data must lie in `files`, and is
@@ -46,13 +46,15 @@ class MOEQ_API ExpertCache {
 
 /// What MOEQ_RAM_BUDGET says, if it is set.
 MOEQ_API std::optional<int64_t> ram_budget_setting();
+/// Whether weights of this size leave too little of the spare memory, so that the default is to stream.
+MOEQ_API bool is_too_large_to_pack(int64_t bytes, int64_t spare);
 /// For experts, out of the memory that is spare once all else is loaded.
 MOEQ_API int64_t default_ram_budget(int64_t spare);
 
 /// Bytes a second, from a moment of the reads that a cache makes.
 MOEQ_API double measure_disk_rate(const std::filesystem::path& file);
-/// The part of a generated token's experts that must be read, with this part of all of them in the cache. It follows
-/// the routing of trained models with 128 experts; a model that spreads its tokens evenly misses up to 1 - share.
-MOEQ_API double expected_miss_rate(double share);
+/// The part of a generated token's experts that must be read, if the cache holds the part `held` of all experts and a
+/// token uses the part `used`. It follows the routing of trained models; an even one would miss 1 - held.
+MOEQ_API double expected_miss_rate(double held, double used);
 
 }  // namespace moeq

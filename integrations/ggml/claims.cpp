@@ -50,7 +50,7 @@ bool claims_product(const Tensor& node) {
 }
 
 thread_local HostStep last_step = HostStep::synchronized;
-std::atomic<bool> has_claimed = false;
+std::atomic<bool> has_claimed = false, wants_experts = false;
 
 /// A cache in a GPU's memory stays with the GPU. Convolutions and rotations have none, and go there if it wants.
 bool claims_attention(const Tensor& node) {
@@ -111,8 +111,10 @@ bool wants_to_pack(const Tensor& probe) {
                                                      : settings.dense && ggml::is_quantized(weights.type) &&
                                                            ggml::nelements(&weights) >= kLeastDenseWeights;
     const HostFlags& flags = HostFlags::get();
-    if (pays && settings.ram_budget && is_routed(weights)) return true;
-    return pays && settings.repack.value_or(flags.repack && (!flags.host_buffers || !a_gpu_wants(probe)));
+    const bool wants = (settings.ram_budget && is_routed(weights)) ||
+                       settings.repack.value_or(flags.repack && (!flags.host_buffers || !a_gpu_wants(probe)));
+    if (pays && wants && is_routed(weights)) wants_experts = true;
+    return pays && wants;
 }
 
 bool claims(const Tensor& node) {
@@ -128,6 +130,8 @@ bool claims(const Tensor& node) {
     return (is_in_layer(node) || expert_scales_read_by(node) != nullptr) && !reads_packed(node) &&
            ggml::backend_dev_supports_op(ggml::cpu_device(), &node);
 }
+
+bool has_claimed_experts() { return wants_experts; }
 
 bool has_claimed_work() { return has_claimed; }
 

@@ -18,6 +18,8 @@ bool claims(const Tensor& node);
 
 /// Whether it has ever claimed a product or a step of attention.
 bool has_claimed_work();
+/// Whether it has asked a loader for routed experts.
+bool has_claimed_experts();
 
 /// For a node that is not claimed: tells the user, once, if that costs speed that a setting would win back.
 void advise_on(const Tensor& node);

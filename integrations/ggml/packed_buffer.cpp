@@ -1,11 +1,14 @@
 #include "packed_buffer.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cstring>
 #include <map>
 #include <mutex>
 #include <utility>
 
+#include "claims.hpp"
 #include "host/layout.hpp"
 #include "messages.hpp"
 #include "moeq/error.hpp"
@@ -119,7 +122,7 @@ class Buffer {
   public:
     explicit Buffer(size_t size)
         : memory_(size),
-          cache_(should_stream(size) ? shared_cache() : nullptr),
+          cache_(has_claimed_experts() && should_stream(size) ? shared_cache() : nullptr),
           widens_(Settings::get().widen.value_or(has_room_to_widen(static_cast<int64_t>(size)))),
           progress_(static_cast<int64_t>(size)) {
         ++live_buffers;
@@ -183,8 +186,7 @@ class Buffer {
     PackedTensor& take_whole(const Tensor& tensor, Bytes range, const std::byte* source) {
         if (cache_ && is_routed(tensor))
             return packed_.try_emplace(range.data(), tensor, stream(*cache_, tensor, source)).first->second;
-        if (const auto spare = cache_ ? spare_memory() : std::nullopt;
-            spare && std::cmp_greater(range.size(), default_ram_budget(*spare))) {
+        if (cache_ && (room_for_dense_ -= std::ssize(range)) < 0) {
             throw Error(Status::out_of_memory,
                         "the weights besides the experts do not fit in the available memory. To "
                         "run those from the file, set MOEQ_DENSE=0");
@@ -233,6 +235,7 @@ class Buffer {
 
     Reservation memory_;
     std::shared_ptr<const ExpertCache> cache_;  // if experts are streamed
+    int64_t room_for_dense_ = default_ram_budget(spare_memory().value_or(INT64_MAX));
     bool widens_;
     PackingProgress progress_;
     std::mutex mutex_;
@@ -244,6 +247,12 @@ Bytes range_of(const Tensor* tensor, size_t offset, size_t size) {
 }
 
 ggml::Buffer* allocate(ggml::BufferType* type, size_t size) {
+    const auto spare = spare_memory();
+    if (!has_claimed_experts() && spare && std::cmp_greater(size, *spare) && !Settings::get().repack) {
+        say(fmt::format("packed weights need {} MiB, and {} MiB are available. To run from the file, pass --no-repack",
+                        size >> 20, *spare >> 20));
+        return nullptr;
+    }
     std::unique_ptr<Buffer> made;
     try {
         made = std::make_unique<Buffer>(size);

@@ -21,7 +21,7 @@ __attribute__((visibility("default"))) CountDevices ggml_backend_dev_count;
 static const char kName[] = "ggml_backend_dev_count";
 
 /// The plug-in's, once it serves a host.
-static bool (*_Atomic wants_file_read)(size_t bytes) = NULL;
+static bool (*_Atomic wants_file_read)(int file) = NULL;
 
 static void refuse(const char* subject, const char* reason) {
     fprintf(stderr, "moeq: not active: %s%s\n", subject, reason);
@@ -62,7 +62,7 @@ static bool attach(const void* address_in_host) {
         refuse("", dlerror());
         return true;
     }
-    wants_file_read = (bool (*)(size_t))dlsym(plugin, "moeq_ggml_wants_file_read");
+    wants_file_read = (bool (*)(int))dlsym(plugin, "moeq_ggml_wants_file_read");
     return attach_to(address_in_host);
 }
 
@@ -72,7 +72,7 @@ static bool attach(const void* address_in_host) {
 __attribute__((visibility("default"))) void* mmap(void* address, size_t bytes, int access, int flags, int file,
                                                   off_t offset) {
     const bool is_model = flags == (MAP_SHARED | MAP_POPULATE) && access == PROT_READ && offset == 0;
-    if (is_model && wants_file_read != NULL && !wants_file_read(bytes)) flags = MAP_SHARED;
+    if (is_model && wants_file_read != NULL && !wants_file_read(file)) flags = MAP_SHARED;
     return (void*)syscall(SYS_mmap, address, bytes, (long)access, (long)flags, (long)file,
                           offset);  // NOLINT(*-int-to-ptr)
 }

@@ -73,6 +73,7 @@ NB_MODULE(_core, module) {
     nanobind::set_leak_warnings(false);  // a daemon thread's objects outlive Python
     module.def("version", version);
     module.def("spare_memory", spare_memory);
+    module.def("ram_budget_setting", ram_budget_setting);
     module.def("parse_bytes", parse_bytes);
     module.def("devices", devices);
     module.def("release_affinity", release_affinity);

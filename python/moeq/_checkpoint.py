@@ -259,6 +259,14 @@ class Checkpoint:
 
         operands = list(views)
         stay = [i for i, view in enumerate(views) if view is not None and formats[i] in (None, view.format)]
+        context = options.get("context")
+        has_budget = context is not None and context.cache_stats is not None
+        if has_budget and not settings.repack:
+            raise ValueError("the context has a ram_budget, and repack is off")
+        if len(stay) != sum(view is not None for view in views) and (has_budget or _core.ram_budget_setting()):
+            raise _core.UnsupportedError(
+                "a RAM budget streams experts as they are stored, so format cannot change them"
+            )
         if settings.repack:
             packed = self._core.pack(layer, [views[i]._core for i in stay], settings)
             for i, core in zip(stay, packed, strict=True):

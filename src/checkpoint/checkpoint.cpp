@@ -73,10 +73,11 @@ struct Checkpoint::State {
         if (context.state().cache || context.state().multiplier) return context.state().cache;
         const std::optional<int64_t> budget = ram_budget_setting(), available = available_memory();
         const int64_t needed = packed_bytes / read(layer, Depth::headers).up.shape.experts * experts.shape.experts;
+        const ExpertCache wanted(budget);  // not under the lock, since it may take another
         const auto lock = ForkSafeMutex<State>::lock();
-        if (!first_available) first_available = available.value_or(INT64_MAX);
-        if (!budget && (needed <= first_available || !holds(experts.expert(0)))) return {};
-        return own_cache ? own_cache : own_cache.emplace(budget);
+        if (!first_available) first_available = available.value_or(INT64_MAX) / local_ranks();
+        if (!budget && (!is_too_large_to_pack(needed, *first_available) || !holds(experts.expert(0)))) return {};
+        return own_cache ? own_cache : own_cache.emplace(wanted);
     }
 
     /// Experts from one version of a file must not meet weights from another.
@@ -177,6 +178,7 @@ bool Checkpoint::widens() const {
 std::vector<std::string> Checkpoint::tensor_names() const { return state_->source->tensor_names(); }
 
 Weights Checkpoint::tensor(const std::string& name) const {
+    if (const MappedFile* file = state_->source->file_of(name)) file->check_not_cut_short();
     const std::optional<Weights> found = state_->source->tensor(name);
     if (!found) state_->fail_to_find(name);
     return *found;

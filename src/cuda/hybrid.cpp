@@ -72,7 +72,6 @@ HybridExperts::HybridExperts(Hybrid& shared, const gpu::ExpertsSource& source)
     batch_ = std::clamp<int64_t>(kBatchBytes / sent_bytes_, 1, ceil_div(tenant_->experts(), 4));
     // Where an expert runs changes its bits, so it must not depend on the batch.
     stream_tokens_ = source.options.batch_invariant ? kNever : shared.stream_tokens;
-    if (stream_tokens_ != kNever) pin_weights();
     if (stream_tokens_ == 0) {
         const std::lock_guard lock(shared.using_link);
         const Shape& shape = source.up->shape;
@@ -84,17 +83,21 @@ HybridExperts::HybridExperts(Hybrid& shared, const gpu::ExpertsSource& source)
 
 HybridExperts::~HybridExperts() = default;
 
-void HybridExperts::pin_weights() {
+/// Only once something is sent, since it takes time and locks the memory.
+void HybridExperts::pin_weights() const {
+    if (!tenant_->pins.empty()) return;
     for (const auto& bank : tenant_->banks) {
         for (const panels::PanelArray* array : {&bank->memory, &bank->scales.scales(), &bank->scales.zeros()}) {
             for (const std::span first : array->pieces(0))
                 tenant_->pins.push_back(share_pin({first.data(), first.size() * tenant_->experts()}));
         }
     }
+    pinning_failed_ = std::ranges::count(tenant_->pins, nullptr) != 0;
 }
 
 /// As [matrix][place in the batch], so that neighbouring experts travel together.
 void HybridExperts::send_experts(std::span<const int32_t> experts, uint8_t* to) const {
+    pin_weights();
     for (const Part& part : tenant_->parts) {
         for (size_t i = 0; i < experts.size(); ++i)
             BankLayout::send(shared_.link, part.packed, experts[i], to + i * part.layout.sent_bytes());
@@ -314,7 +317,7 @@ void HybridExperts::stream_experts(Chunk& chunk, StageTimer& timer) const {
 }
 
 std::string HybridExperts::explain(int64_t tokens) const {
-    const char* source = std::ranges::count(tenant_->pins, nullptr) == 0 ? "" : ", from memory that cannot be pinned";
+    const char* source = pinning_failed_ ? ", from memory that cannot be pinned" : "";
     return concat(
         layer_.explain(tokens), "\noutside the budget: ", tokens >= stream_tokens_ ? "streamed" : "on the CPU",
         stream_tokens_ == kNever ? "" : concat(" (streamed from ", stream_tokens_, " tokens on", source, ")"));

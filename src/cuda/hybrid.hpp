@@ -44,7 +44,7 @@ class HybridExperts final : public gpu::Experts {
   private:
     struct Chunk;
 
-    void pin_weights();
+    void pin_weights() const;
     int64_t measure_stream_tokens() const;
     void run_chunk(Chunk& chunk, StageTimer& timer) const;
     void mirror(const Chunk& chunk, bool with_x) const;
@@ -62,6 +62,7 @@ class HybridExperts final : public gpu::Experts {
     /// The experts that are streamed together.
     int64_t batch_ = 0;
     int64_t stream_tokens_ = 0;
+    mutable std::atomic<bool> pinning_failed_ = false;
     /// What the CPU's nodes of graphs work from.
     mutable std::list<Chunk> recorded_;
     mutable std::mutex recording_;

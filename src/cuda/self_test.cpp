@@ -8,7 +8,8 @@
 namespace moeq::cuda {
 namespace {
 
-constexpr Shape kShape{1, panels::kPanelRows, 2 * kChunkCols};
+/// Long enough to go round every ring.
+constexpr Shape kShape{1, panels::kPanelRows, (kMostWeightStages + 1) * kChunkCols};
 constexpr Features kPlain{false, false, false};
 constexpr int64_t kTokens = kGroupRows + 1;
 
@@ -52,7 +53,7 @@ class Trial {
         std::vector<float> y(kTokens * kShape.rows);
         const runtime::Memory on_gpu = upload(std::as_bytes(std::span(y)));
         const Matrix out(on_gpu.get(), DType::f32, kTokens, kShape.rows);
-        Linear(gpu_, {weights_}, {precision_, Kernel::gemm})
+        Linear(gpu_, {weights_}, {precision_, Kernel::gemm, true})
             .run({x_.get(), DType::f32, kTokens, kShape.cols}, {}, {&out, 1}, {});
         copy_matrix({y.data(), kTokens, kShape.rows}, out, nullptr);
         runtime::wait_for(runtime::Stream{});

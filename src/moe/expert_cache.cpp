@@ -1,18 +1,27 @@
 #include "moeq/expert_cache.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
+#include <numbers>
 #include <random>
 
 #include "moe/arguments.hpp"
 #include "moe/context.hpp"
 #include "stream/cache.hpp"
+#include "support/lasting.hpp"
 #include "support/names.hpp"
 #include "support/stopwatch.hpp"
 
 namespace moeq {
 
-ExpertCache::ExpertCache(std::optional<int64_t> budget) : cache_(std::make_shared<stream::Cache>(budget)) {}
+ExpertCache::ExpertCache(std::optional<int64_t> budget) : cache_(std::make_shared<stream::Cache>(budget)) {
+    if (budget) return;
+    static auto& of_the_process = lasting(std::weak_ptr<stream::Cache>());
+    const auto lock = ForkSafeMutex<ExpertCache>::lock();
+    if (auto living = of_the_process.lock()) cache_ = std::move(living);
+    of_the_process = cache_;
+}
 
 std::vector<PackedWeights> ExpertCache::stream(int layer, std::span<const Weights> matrices,
                                                std::span<const FileMapping> files, const Context& context) const {
@@ -59,6 +68,8 @@ std::optional<int64_t> ram_budget_setting() {
     }
 }
 
+bool is_too_large_to_pack(int64_t bytes, int64_t spare) { return bytes > spare / 10 * 9; }
+
 // The rest is for scratch, a growing attention cache, the files that the host maps, and other programs.
 int64_t default_ram_budget(int64_t spare) { return std::max<int64_t>(spare, 0) / 5 * 4; }
 
@@ -84,15 +95,25 @@ double measure_disk_rate(const std::filesystem::path& file) {
     return static_cast<double>(bytes) / std::chrono::duration<double>(Clock::now() - start).count();
 }
 
-double expected_miss_rate(double share) {
-    constexpr std::pair<double, double> kMeasured[] = {{0, 1},       {0.01, 0.88}, {0.03, 0.71}, {0.1, 0.42},
-                                                       {0.25, 0.16}, {0.5, 0.03},  {1, 0}};
-    for (const auto* right = kMeasured + 1; right != std::end(kMeasured); ++right) {
-        const auto [from, rate] = right[-1];
-        if (share <= right->first)
-            return std::lerp(rate, right->second, std::max(share - from, 0.0) / (right->first - from));
+// A token takes the experts with the highest scores, and the cache holds those that are liked most. Both are normal,
+// and this one correlation fits three trained models at every budget.
+double expected_miss_rate(double held, double used) {
+    constexpr double kCorrelation = 0.7, kFar = 8;
+    constexpr int kSteps = 1000;
+    const auto above = [](double value) { return std::erfc(value / std::numbers::sqrt2) / 2; };
+    const auto least_in_top = [&](double part) {
+        double value = 0;
+        for (int halving = 1; halving < 40; ++halving)
+            value += std::ldexp(above(value) > part ? kFar : -kFar, -halving);
+        return value;
+    };
+    const double least_score = least_in_top(used), step = (least_in_top(held) + kFar) / kSteps;
+    double missed = 0;
+    for (int i = 0; i < kSteps && held < 1; ++i) {
+        const double liking = -kFar + (i + 0.5) * step, experts = above(liking - step / 2) - above(liking + step / 2);
+        missed += experts * above((least_score - kCorrelation * liking) / std::sqrt(1 - kCorrelation * kCorrelation));
     }
-    return 0;
+    return std::min(missed / used, 1.0);
 }
 
 }  // namespace moeq

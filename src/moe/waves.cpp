@@ -60,7 +60,6 @@ class Waves {
                                        [&](Carver& carver) { sums = carver.take<float>(y.rows * y.cols); });
         for (; !loan_.is_over(); base = sums) {
             add_wave(base, x, ids_, weights, {sums, y.rows, y.cols});
-            allow_interrupt();
             mask_ = next_mask(loan_, Loan::Order::ascending, map_.experts());
         }
         add_wave(base, x, ids_, weights, y);
@@ -141,10 +140,7 @@ void for_each_wave(Context::State& context, const Bank& bank, const ConstMatrix&
                    const std::function<void(std::span<const uint8_t> mask)>& run) {
     const Plan whole(context.plans, ids, ExpertMap(bank.shape.experts));
     Loan loan({&bank}, whole.assignment().expert_begin, ids.rows, &context.cpu);
-    while (!loan.is_over()) {
-        run(next_mask(loan, Loan::Order::any, bank.shape.experts));
-        allow_interrupt();
-    }
+    while (!loan.is_over()) run(next_mask(loan, Loan::Order::any, bank.shape.experts));
 }
 
 }  // namespace moeq

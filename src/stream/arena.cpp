@@ -1,9 +1,15 @@
 #include "stream/arena.hpp"
 
+#include <sys/mman.h>
+
 namespace moeq::stream {
 
 void Arena::grow(int64_t bytes) {
-    give_back(pages_.emplace_back(bytes, "the cache of experts").data(), bytes);
+    uint8_t* memory = pages_.emplace_back(bytes, "the cache of experts").data();
+#ifdef MADV_DONTFORK
+    madvise(memory, bytes, MADV_DONTFORK);  // or a child would keep every page that its parent replaces
+#endif
+    give_back(memory, bytes);
     bytes_ += bytes;
 }
 

@@ -8,7 +8,8 @@
 
 namespace moeq::stream {
 
-/// Blocks of any size from memory that is never given back, so that taking one costs no page fault.
+/// Blocks of any size from memory that is never given back, so that taking one costs no page fault. A child of
+/// fork() does not have it.
 class Arena {
   public:
     int64_t bytes() const { return bytes_; }

@@ -6,6 +6,7 @@
 #include "moeq/expert_cache.hpp"
 #include "support/errors.hpp"
 #include "support/fork_safe_mutex.hpp"
+#include "support/system.hpp"
 
 namespace moeq::stream {
 namespace {
@@ -69,11 +70,16 @@ Cache::Cache(std::optional<int64_t> budget) : budget_(budget.value_or(-1)) {
     require(budget.value_or(1) > 0, "ram_budget must be positive");
 }
 
+Cache::~Cache() {
+    if (session_->process != getpid()) [[maybe_unused]]
+        const Session* left_to_the_parent = session_.release();
+}  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks)
+
 int64_t Cache::budget() {
     if (int64_t undecided = -1; budget_ == undecided) {
         const std::optional<int64_t> spare = spare_memory();
         if (!spare) fail(Status::unsupported, "this system does not tell how much memory is spare: set a ram_budget");
-        budget_.compare_exchange_strong(undecided, default_ram_budget(*spare));
+        budget_.compare_exchange_strong(undecided, default_ram_budget(*spare / local_ranks()));
     }
     return budget_;
 }

@@ -68,6 +68,8 @@ class Stock {
 class Cache {
   public:
     explicit Cache(std::optional<int64_t> budget);
+    Cache(const Cache&) = delete;
+    ~Cache();
 
     CacheStats stats();
     /// One that is open already, if it is the same.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "stream/cache.hpp"
+#include "support/interrupts.hpp"
 
 namespace moeq::stream {
 
@@ -41,6 +42,8 @@ class Loan {
     bool has_landed(int32_t expert) const;
     void take(const Admitted& one);
 
+    /// A host's check may need a lock of its own, such as Python's, whose holder may be waiting for the cache.
+    InterruptScope uninterrupted_{nullptr};
     std::vector<Stock*> stocks_;
     Cache* cache_ = nullptr;
     std::unique_lock<std::mutex> turn_;

@@ -20,6 +20,11 @@ Shelf::Shelf(std::span<const Weights> matrices, const FindExtent& find, const cp
         block_bytes_ = round_up(matrix.packed.scales + panels * matrix.bank.scales.moved_panel_bytes(), kSector);
     }
     for (int64_t expert = 0; expert < experts(); ++expert) plan_reads(matrices, find, expert);
+    for (Matrix& matrix : matrices_) {
+        const auto stays = [](const Offsets& offsets) { return offsets.scales < 0; };
+        if (matrix.bank.scales.moved_panel_bytes() == 0 || std::ranges::none_of(matrix.as_read, stays))
+            matrix.bank.owner = {};
+    }
 }
 
 /// Parts that touch are read as one. Gate and up may even have their rows in turns.

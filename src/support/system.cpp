@@ -158,6 +158,14 @@ int default_threads() {
         std::min<int64_t>(asked > 0 ? asked : usable_cores(allowed_cpus()), omp_get_thread_limit()));
 }
 
+int local_ranks() {
+    for (const char* name : {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"}) {
+        if (const char* text = std::getenv(name))
+            return static_cast<int>(std::clamp(std::strtol(text, nullptr, 10), 1L, 1024L));
+    }
+    return 1;
+}
+
 std::optional<int64_t> available_memory(const fs::path& root) {
     const std::optional<int64_t> kibibytes = read_entry(root / "proc/meminfo", "MemAvailable:");
     if (!kibibytes) return std::nullopt;

@@ -34,6 +34,9 @@ int usable_cores(std::span<const int> cpus, const std::filesystem::path& root = 
 /// OMP_NUM_THREADS if that is a positive number, and otherwise the usable cores. No more than OMP_THREAD_LIMIT.
 int default_threads();
 
+/// The processes that torchrun or Open MPI has started on this machine for one job, or 1.
+int local_ranks();
+
 struct ThreadTimes {
     std::chrono::nanoseconds ran{};
     std::chrono::nanoseconds waited{};  ///< Ready to run, with no core.

@@ -299,6 +299,13 @@ TEST(Arena, HolesJoin) {
     EXPECT_EQ(arena.take(4 * 4096L), first);
 }
 
+/// A cache misses 0.88, 0.42 and 0.16 on recorded routing of Qwen3-30B-A3B with 6 of its 128 experts.
+TEST(ExpectedMisses, FollowATrainedModelAndTheExtremes) {
+    for (const auto& [held, missed] : {std::pair{0.0, 1.0}, {0.01, 0.88}, {0.1, 0.42}, {0.25, 0.16}, {1.0, 0.0}})
+        EXPECT_NEAR(expected_miss_rate(held, 6.0 / 128), missed, 0.02) << held;
+    EXPECT_NEAR(expected_miss_rate(0.3, 1), 0.7, 1e-3);
+}
+
 TEST(Sizes, AreReadAsPeopleWriteThem) {
     for (const char* text : {"24G", "24gb", " 24 GB\r\n", "24000M", "24000000000", "0.024T"})
         EXPECT_EQ(parse_bytes(text), 24'000'000'000) << text;

@@ -109,6 +109,8 @@ TEST_P(Faulty, LayersShareAPinOrSayThatThereIsNone) {
     problem_.layer.gate = problem_.layer.up;
     std::optional<Experts> first(std::in_place, gate, gate, down, ExpertsConfig{}, Options{opened});
     const Experts second(gate, gate, down, {}, {opened});
+    expect_accurate(*first);
+    expect_accurate(second);
     first.reset();
     expect_accurate(second);
     EXPECT_THAT(second.explain(9), testing::Not(HasSubstr("pinned")));

@@ -1,10 +1,10 @@
 """What can be said of the CUDA back end without a GPU. tests/cuda has the rest."""
 
 import collections
-import importlib.metadata
+import importlib
 import re
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+import sys
 
 import numpy as np
 import pytest
@@ -19,48 +19,58 @@ TENSOR_INSTRUCTIONS = {
     "90a": {"Bf16Product": "HGMMA.64x", "Fp8Product": "QGMMA.64x"},
     "120f": {"Bf16Product": "HMMA.16816.F32.BF16", "Fp8Product": "QMMA.16832.F32.E4M3", "Fp4Product": "OMMA.SF.16864"},
 }
-
-
-def installed(package, ending):
-    return next(file.locate() for file in importlib.metadata.files(package) if str(file).endswith(ending))
+for products in TENSOR_INSTRUCTIONS.values():
+    products["Int8Product"] = "IMMA.168"
 
 
 def cached(build_dir, name):
     return re.search(rf"^{name}:\w+=(.*)", (build_dir / "CMakeCache.txt").read_text(), re.M)[1]
 
 
+@pytest.fixture(scope="module")
+def counter(source_dir):
+    sys.path.append(str(source_dir / "bench"))
+    yield importlib.import_module("gpu_loop_counts")
+    sys.path.pop()
+
+
+@pytest.fixture(scope="module")
+def kernels(counter, build_dir):
+    return counter.kernels_of_build(build_dir)
+
+
 @needs_cuda_build
-def test_kernels_use_the_instructions_meant_and_spill_nothing(build_dir):
-    tool = installed("nvidia-cuda-cuobjdump", "bin/cuobjdump")
-    environment = {"NVDISASM_PATH": str(installed("nvidia-cuda-nvdisasm", "bin/nvdisasm").parent)}
-    with ThreadPoolExecutor(2) as pool:
-        listings = pool.map(
-            lambda path: subprocess.check_output([tool, "-sass", path], text=True, env=environment),
-            (build_dir / "src/cuda").rglob("formats_*.cu.o"),
-        )
+def test_kernels_use_the_instructions_meant(kernels, build_dir):
     seen = collections.defaultdict(set)
-    for part in (part for listing in listings for part in listing.split("code for sm_")[1:]):
-        architecture = {"90": "90a", "120": "120f"}.get(found := part.split()[0], found)
-        for name, code in (function.split(maxsplit=1) for function in part.split("Function :")[1:]):
-            where = f"{name} for sm_{architecture}"
-            assert not re.search(r"\b(STL|LDL)\b", code), where
-            if "matvec" in name:
-                assert "IDP.4A" in code or re.search("F32|F16|FP8|Int4ByColumn", name), where
-                continue
-            product = re.search("(Bf16|Fp8|Fp4)Product", name)[0]
-            if instruction := TENSOR_INSTRUCTIONS.get(architecture, {}).get(product):
-                assert instruction in code, where
-                assert ("LDGSTS" if architecture.startswith("8") else "UBLKCP") in code, where
-                # The assembler makes every wgmma wait if it runs out of registers.
-                assert architecture != "90a" or code.count("GMMA.64x") >= 4 * code.count("WARPGROUP.DEPBAR"), where
-                seen[architecture].add(product)
+    for where, instructions in kernels.items():
+        architecture, code = where.split()[0].removeprefix("sm_"), "\n".join(text for _, text in instructions)
+        architecture = {"90": "90a", "120": "120f"}.get(architecture, architecture)
+        if "matvec" in where:
+            assert "IDP.4A" in code or re.search("F32|F16|FP8|Int4ByColumn", where), where
+            continue
+        product = re.search("(Bf16|Int8|Fp8|Fp4)Product", where)[0]
+        if instruction := TENSOR_INSTRUCTIONS.get(architecture, {}).get(product):
+            assert instruction in code, where
+            assert ("LDGSTS" if architecture.startswith("8") else "UBLKCP") in code, where
+            # The assembler makes every wgmma wait if it runs out of registers.
+            assert architecture != "90a" or code.count("GMMA.64x") >= 4 * code.count("WARPGROUP.DEPBAR"), where
+            seen[architecture].add(product)
     built = cached(build_dir, "MOEQ_CUDA_ARCHITECTURES").split(";")
     assert seen == {name: set(products) for name, products in TENSOR_INSTRUCTIONS.items() if name in built}
 
 
 @needs_cuda_build
-def test_the_emulations_fragments_are_those_of_cute(build_dir, source_dir, tmp_path):
-    cute = installed("nvidia-cutlass", "source/include/cute/tensor.hpp").parents[1]
+def test_no_kernel_spills_or_has_gained_instructions(counter, kernels, build_dir):
+    compiler = subprocess.check_output([cached(build_dir, "CMAKE_CUDA_COMPILER"), "--version"], text=True)
+    if "release 13.0" not in compiler:
+        pytest.skip("the counts on record are those of the compiler that `make nvcc` installs")
+    counts = {where: counter.count(where, code) for where, code in kernels.items() if not where.startswith("sm_89")}
+    assert not list(counter.complaints(counts))
+
+
+@needs_cuda_build
+def test_the_emulations_fragments_are_those_of_cute(counter, build_dir, source_dir, tmp_path):
+    cute = counter.installed("nvidia-cutlass", "source/include/cute/tensor.hpp").parents[1]
     program, source = tmp_path / "check", source_dir / "tests/emulation/fragments_check.cpp"
     subprocess.run(
         [

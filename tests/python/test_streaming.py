@@ -121,13 +121,19 @@ STATS = """
 def test_by_default_a_model_streams_only_if_it_does_not_fit(model_file, with_memory):
     assert python(STATS, model_file, **with_memory(1 * MIB)) is None
     assert python(STATS, model_file, **with_memory(250 << 10)) == 200 << 10
+    assert python(STATS, model_file, **with_memory(1 * MIB), LOCAL_WORLD_SIZE="4") == MIB // 4 // 5 * 4
     assert python(STATS, model_file, MOEQ_RAM_BUDGET="0.5 MiB") == MIB // 2
 
 
-def test_mistakes_are_named(model_file, monkeypatch):
+def test_mistakes_are_named(model_file, monkeypatch, tmp_path):
     checkpoint = moeq.Checkpoint(model_file)
     with pytest.raises(ValueError, match="ram_budget, and repack is off"):
         checkpoint.layer(0, context=moeq.Context(ram_budget=MIB), repack=False)
+    with pytest.raises(ValueError, match="ram_budget, and repack is off"):
+        checkpoint.experts(0, context=moeq.Context(ram_budget=MIB), repack=False)
+    floats = moeq.Checkpoint(Model(formats=("f16",) * 3).write(tmp_path / "floats.gguf"))
+    with pytest.raises(moeq.UnsupportedError, match="format cannot change them"):
+        floats.experts(0, "q8_0", context=moeq.Context(ram_budget=MIB))
     for budget in ("much", -1, 0, 1.5):
         with pytest.raises(ValueError, match=r"size|ram_budget"):
             moeq.Context(ram_budget=budget)
@@ -168,6 +174,29 @@ def test_a_file_that_changes_between_layers_is_named(model, tmp_path, change):
     for use in (lambda: first(model.tokens()), lambda: checkpoint.layer(2, context=context)):
         with pytest.raises(moeq.FileFormatError, match=f"model.gguf: was {change} while in use"):
             use()
+
+
+def test_no_way_of_dropping_a_layer_or_a_cache_hangs(model_file):
+    script = """
+        import signal, threading
+        signal.alarm(60)
+        checkpoint, context = moeq.Checkpoint(sys.argv[1]), moeq.Context(ram_budget=150_000)
+        x = np.random.randn(6000, 256).astype(np.float32)
+        checkpoint.layer(0, context=context)(x[:1])
+        if (child := os.fork()) == 0:
+            signal.alarm(60)
+            del context
+            os._exit(0)
+        layer = checkpoint.layer(0, context=context)
+        def call():
+            while True:
+                layer(x)
+        threading.Thread(target=call, daemon=True).start()
+        for _ in range(30):
+            checkpoint.layer(2, context=context)
+        print(os.waitpid(child, 0)[1])
+    """
+    assert python(script, model_file) == 0
 
 
 def test_a_relative_path_outlasts_the_working_folder(model, tmp_path, monkeypatch):
