@@ -46,7 +46,7 @@ venv: .venv/installed
 	python3 -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt
 	$(BIN)/pip install --quiet --no-compile --no-deps nvidia-cutlass==4.2.0.0  # only for its headers
-	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/gptqmodel gptqmodel==7.7.0  # where PEFT cannot see it
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/quantizers auto-round==0.16.1 gptqmodel==7.7.0  # where PEFT cannot see them
 	touch $@
 
 # For machines with no CUDA toolkit. It is pinned, since registers and spills change between versions.

@@ -26,7 +26,7 @@ Report run(const RunArguments& arguments) {
     const Options options = arguments.flags.options();
     const Checkpoint model(arguments.file);
     const LayerWeights weights = model.weights(arguments.layer);
-    const int64_t hidden = weights.up.shape.cols;
+    const int64_t hidden = weights.hidden_size();
     std::vector<std::filesystem::path> own_files = model.files();
     if (std::error_code unreadable; own_files[0].extension() == ".safetensors") {
         for (const auto& entry :

@@ -120,7 +120,7 @@ class Checker {
   private:
     static void keep_worse(double& worst, double error) { worst = std::isnan(error) || error > worst ? error : worst; }
 
-    int64_t hidden() const { return weights_.up.shape.cols; }
+    int64_t hidden() const { return weights_.hidden_size(); }
 
     const std::vector<double>& reference(const validation::Explain& explain) {
         std::vector<validation::Rounding> key;

@@ -154,7 +154,7 @@ class ModelLayers : public Workload {
         description =
             fmt::format("{}: {} of its {} MoE layers in turn", model.architecture(), timed_layers, model_layers);
         kernels = layers_[0].layer.explain(kManyTokens);
-        inputs = outputs = layers_[0].layer.experts().hidden_size();
+        inputs = outputs = layers_[0].layer.hidden_size();
     }
 
     Call next(ConstMatrix x, Matrix y) override {

@@ -56,14 +56,17 @@ add_library(moeq_objects OBJECT
     checkpoint/gguf_outline.cpp
     checkpoint/gguf_tensors.cpp
     checkpoint/hf_config.cpp
+    checkpoint/hf_experts.cpp
     checkpoint/hf_integers.cpp
     checkpoint/hf_layers.cpp
     checkpoint/hf_matrices.cpp
     checkpoint/hf_quantization.cpp
+    checkpoint/hf_saved.cpp
     checkpoint/hf_shards.cpp
     checkpoint/json.cpp
     checkpoint/ledger.cpp
     checkpoint/mapped_file.cpp
+    checkpoint/rotation.cpp
     checkpoint/safetensors.cpp
     checkpoint/source.cpp
     cpu/attention.cpp
@@ -91,10 +94,12 @@ add_library(moeq_objects OBJECT
     moe/router.cpp
     moe/staging.cpp
     moe/submission.cpp
+    moe/token_steps.cpp
     moe/waves.cpp
     moe/weights.cpp
     quantize/activations.cpp
     quantize/fit.cpp
+    quantize/hadamard.cpp
     stream/arena.cpp
     stream/cache.cpp
     stream/disk_file.cpp

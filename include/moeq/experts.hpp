@@ -30,7 +30,7 @@ struct ExpertsConfig {
 };
 
 /// Where one part of an expert is written, each with no gaps. Gate rows come before up rows, and so do their scales.
-/// What is left empty goes to new memory.
+/// Biases go where zero points would. What is left empty goes to new memory.
 struct ExportBuffers {
     std::span<std::byte> gate_up = {};
     std::span<std::byte> down = {};

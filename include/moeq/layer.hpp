@@ -24,6 +24,20 @@ struct SharedExpert {
     std::optional<Weights> output_gate = {};
 };
 
+/// A token over the root of its mean square plus `epsilon`, times `weights`. Only for the CPU.
+struct RmsNorm {
+    std::span<const float> weights = {};
+    float epsilon = 0;
+};
+
+/// For routed experts that are narrower than the tokens: matrices with one expert each.
+struct LatentProjections {
+    Weights into = {};
+    Weights out_of = {};
+    /// Optional: for the experts' sum, before `out_of`.
+    std::optional<RmsNorm> norm = {};
+};
+
 /// A whole MoE block, before packing.
 struct MOEQ_API LayerWeights {
     /// [1, experts, hidden]: gives the logits, always in f32.
@@ -38,9 +52,19 @@ struct MOEQ_API LayerWeights {
     /// Optional, [vocabulary, top_k]: each token id's experts. The router then only weighs them.
     ConstMatrix token_experts = {};
     std::optional<SharedExpert> shared = {};
-    /// Optional: whatever keeps the biases and `token_experts` alive. A Layer copies them.
+    /// Optional: whatever keeps the spans and `token_experts` alive. A Layer copies them.
     std::shared_ptr<const void> owner = {};
+    std::optional<LatentProjections> latent = {};
+    /// Optional: for the tokens. The router takes them without its weights.
+    std::optional<RmsNorm> input_norm = {};
+    /// Optional, [experts]: multiplies the routing weights. Only for the CPU.
+    std::span<const float> routing_scales = {};
+    /// Optional, for Phi's SparseMixer: an expert's weight is a softmax over the logits that are within twice this
+    /// share of its own, but for those of better experts. Only for the CPU.
+    std::optional<float> mixer_jitter = {};
 
+    /// Of the tokens.
+    int64_t hidden_size() const { return latent ? latent->into.shape.cols : up.shape.cols; }
     /// Throws unless the fields agree with each other.
     void validate() const;
     /// The memory that a Layer of these holds, if it repacks.
@@ -68,6 +92,8 @@ class MOEQ_API Layer {
 
     const Router& router() const;
     const Experts& experts() const;
+    /// Of the tokens. Latent experts have a smaller one.
+    int64_t hidden_size() const;
     /// The number of token ids if the layer routes by them, and otherwise 0.
     int64_t vocabulary() const;
     /// The kernels that a call with this many tokens would use if routing were even.

@@ -124,8 +124,7 @@ typedef struct moeq_context_options {
     /* On a GPU, unless null: the bytes that the routed experts of all layers may take there. Others run on the CPU. */
     const int64_t* vram_budget;
     int64_t stream_tokens; /* with a budget, an expert with this many tokens is copied to the GPU; 0: measured */
-    /* On the CPU, unless 0: the bytes that the routed experts of all layers may take. A checkpoint then streams them.
-     */
+    /* On the CPU, unless 0: a checkpoint streams the routed experts of all layers through this many bytes. */
     int64_t ram_budget;
 } moeq_context_options;
 #define MOEQ_CONTEXT_OPTIONS_INIT {sizeof(moeq_context_options), 0, 0, NULL, NULL, NULL, NULL, NULL, 0, 0}
@@ -169,6 +168,8 @@ typedef struct moeq_weights_desc {
     const float* expert_scales; /* null, or one for each expert */
     const float* input_scales;
     size_t input_scale_count;
+    const void* biases; /* null, or like scales */
+    int64_t hadamard_block;
 } moeq_weights_desc;
 #define MOEQ_WEIGHTS_DESC_INIT  \
     {sizeof(moeq_weights_desc), \
@@ -191,6 +192,8 @@ typedef struct moeq_weights_desc {
      0,                         \
      0,                         \
      NULL,                      \
+     NULL,                      \
+     0,                         \
      NULL,                      \
      0}
 

@@ -95,11 +95,11 @@ struct MOEQ_API Weights {
     int64_t col_stride = 0;
     /// If `format.has_block_scales()`.
     Scales scales = {};
-    /// fp8_block: any rows by a multiple of 32 columns. int4: 1 by the group size. Other formats have only one.
+    /// fp8_block: any rows by a multiple of 32 columns. int4, int8, uint8: 1 by the group size. Others have only one.
     BlockShape block = {};
     /// Optional, in any format: [experts], a factor for each matrix, such as NVFP4's second-level scale.
     std::span<const float> expert_scales = {};
-    /// Optional, for int4: the code that means zero, in place of 8. A byte for each scale, with no gaps.
+    /// Optional, for int4 and uint8: the code that means zero, not 8 or 128. A byte for each scale, with no gaps.
     std::span<const uint8_t> zero_points = {};
     /// Optional, for int4: each column's group, [cols] or [experts, cols].
     std::span<const int32_t> group_index = {};
@@ -108,6 +108,12 @@ struct MOEQ_API Weights {
     /// Optional, in any format: [cols] or [experts, cols], a factor for each input, such as ModelOpt's
     /// `pre_quant_scale`. It is applied before the input is rounded. Only for the CPU.
     std::span<const float> input_scales = {};
+    /// Optional, in place of `zero_points`: weight = scale * code + bias. One for each scale, of its type, with no
+    /// gaps.
+    std::span<const std::byte> biases = {};
+    /// Optional, in any format: after `input_scales`, each run of this many inputs is multiplied by Sylvester's
+    /// Hadamard matrix, over the square root of its size. A power of two. Only for the CPU.
+    int64_t hadamard_block = 0;
 
     /// Throws unless the fields agree with each other.
     void validate() const;

@@ -1,4 +1,5 @@
 #include "bindings.hpp"
+#include "checkpoint/gguf_file.hpp"
 #include "checkpoint/ledger.hpp"
 #include "moe/arguments.hpp"
 
@@ -16,27 +17,50 @@ auto layer_weights(const Checkpoint& model, int layer) {
     };
     const ExpertsConfig& config = weights.experts;
     const Activation& a = config.activation;
-    return std::tuple(weights.router, matrices(weights),
+    return std::tuple(weights.router.data.empty() ? std::nullopt : std::optional(weights.router), matrices(weights),
                       weights.shared ? std::optional(matrices(*weights.shared)) : std::nullopt,
                       std::tuple(kind_name(a), a.alpha, a.gate_limit, a.up_limit, a.output_limit, a.up_offset),
                       std::tuple(copy(config.gate_bias), copy(config.up_bias), copy(config.down_bias)),
                       config.weight_before_expert, weights.routing.top_k);
 }
 
+/// Numbers, and text as bytes. Arrays are None.
+nb::dict gguf_keys(const std::filesystem::path& path) {
+    const gguf::File file(path);
+    nb::dict keys;
+    for (const auto& [name, value] : file.metadata()) {
+        nb::object own = nb::none();
+        if (const auto* whole = std::get_if<int64_t>(&value)) own = nb::int_(*whole);
+        if (const auto* real = std::get_if<double>(&value)) own = nb::float_(*real);
+        if (const auto* text = std::get_if<std::string_view>(&value)) own = nb::bytes(text->data(), text->size());
+        keys[printable(name).c_str()] = own;
+    }
+    return keys;
+}
+
 }  // namespace
 
 void bind_checkpoint(nb::module_& module) {
+    module.def("gguf_keys", gguf_keys);
     module.def("is_harmless_tensor", is_harmless_tensor);
     module.def("is_harmless_if_zero", is_harmless_if_zero);
     module.def("stands_beside_matrix", stands_beside_matrix);
     nb::class_<Checkpoint>(module, "Checkpoint")
-        .def(nb::init<const std::filesystem::path&>(), WithoutGil())
+        .def(
+            "__init__",
+            [](Checkpoint* self, const std::filesystem::path& path, bool experts_only) {
+                new (self) Checkpoint(path, experts_only ? Checkpoint::Scope::experts : Checkpoint::Scope::layers);
+            },
+            WithoutGil())
+        .def_prop_ro("knows_family", &Checkpoint::knows_family)
+        .def_prop_ro("layer_prefix", &Checkpoint::layer_prefix)
         .def_prop_ro("architecture", &Checkpoint::architecture)
         .def_prop_ro("files", &Checkpoint::files)
         .def_prop_ro("moe_layers", &Checkpoint::moe_layers)
         .def_prop_ro("tensor_names", &Checkpoint::tensor_names)
         .def("tensor", &Checkpoint::tensor)
         .def("file_of", &Checkpoint::file_of)
+        .def("release", &Checkpoint::release)
         .def("weights", layer_weights)
         .def(
             "pack",

@@ -148,6 +148,7 @@ void bind_operators(nb::module_& module) {
         .def("experts", &Layer::experts, nb::rv_policy::copy)
         .def("run", run_layer, given, optional, given, given, optional, WithoutGil())
         .def("submit", submit_layer, given, given, optional, given, given, optional)
+        .def_prop_ro("hidden_size", &Layer::hidden_size)
         .def_prop_ro("vocabulary", &Layer::vocabulary)
         .def("route", route, given, optional, given, given, given, WithoutGil())
         .def("explain", &Layer::explain);

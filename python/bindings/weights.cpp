@@ -21,10 +21,11 @@ Dimensions to_tuple(const Shape& shape) { return {shape.experts, shape.rows, sha
 Weights make_weights(std::string_view format, const Dimensions& shape, const std::vector<Flat<const uint8_t>>& buffers,
                      int64_t expert_stride, std::string_view layout, const Optional<uint8_t>& scales, int scale_type,
                      Pair block, const Optional<float>& expert_scales, const Optional<uint8_t>& zero_points,
-                     const Optional<int32_t>& group_index, const Optional<float>& input_scales) {
+                     const Optional<int32_t>& group_index, const Optional<float>& input_scales,
+                     const Optional<uint8_t>& biases, int64_t hadamard_block) {
     constexpr Named<Layout> kLayouts[] = {{"rows", Layout::rows}, {"columns", Layout::columns}, {"awq", Layout::awq}};
     const auto [experts, rows, cols] = shape;
-    auto arrays = std::tuple(buffers, scales, expert_scales, zero_points, group_index, input_scales);
+    auto arrays = std::tuple(buffers, scales, expert_scales, zero_points, group_index, input_scales, biases);
     Weights weights{.format = format,
                     .shape = {experts, rows, cols},
                     .expert_stride = expert_stride,
@@ -35,7 +36,9 @@ Weights make_weights(std::string_view format, const Dimensions& shape, const std
                     .zero_points = to_span(zero_points),
                     .group_index = to_span(group_index),
                     .owner = std::make_shared<decltype(arrays)>(std::move(arrays)),
-                    .input_scales = to_span(input_scales)};
+                    .input_scales = to_span(input_scales),
+                    .biases = std::as_bytes(to_span(biases)),
+                    .hadamard_block = hadamard_block};
     for (const auto& buffer : buffers) weights.expert_data.push_back(std::as_bytes(to_span(buffer)));
     if (buffers.size() == 1) weights.data = std::exchange(weights.expert_data, {})[0];
     weights.validate();
@@ -121,7 +124,7 @@ void bind_weights(nb::module_& module) {
             WithoutGil());
     nb::class_<Weights>(module, "Weights")
         .def_static("make", make_weights, given, given, given, given, given, optional, given, given, optional, optional,
-                    optional, optional)
+                    optional, optional, optional, given)
         .def_prop_ro("format", [](const Weights& weights) { return weights.format.name(); })
         .def_prop_ro("shape", [](const Weights& weights) { return to_tuple(weights.shape); })
         .def_prop_ro("row_bytes", [](const Weights& weights) { return weights.format.row_bytes(weights.shape.cols); })
@@ -140,6 +143,11 @@ void bind_weights(nb::module_& module) {
         .def("expert_scales", flat(&Weights::expert_scales))
         .def("zero_points", flat(&Weights::zero_points))
         .def("input_scales", flat(&Weights::input_scales))
+        .def("biases",
+             [](const Weights& weights) {
+                 return View<uint8_t>(weights.biases.data(), {weights.biases.size()}, nb::find(weights));
+             })
+        .def_ro("hadamard_block", &Weights::hadamard_block)
         .def("group_index", flat(&Weights::group_index))
         .def(
             "dequantize", [](const Weights& weights, const Flat<float>& out) { weights.dequantize(to_span(out)); },

@@ -45,8 +45,10 @@ def _cache(value: Array | Weights, name: str) -> tuple[tuple[NDArray[np.uint8], 
         return _bytes(array), array.shape[2]
     if len(value.shape) != 3:
         raise ValueError(f"{name} has shape {value.shape}, and must be (kv_heads, cells, size)")
-    if value.expert_scales is not None or value.input_scales is not None:
-        raise _core.UnsupportedError(f"{name} has expert_scales or input_scales, which attention does not apply")
+    if value.expert_scales is not None or value.input_scales is not None or value.hadamard_block:
+        raise _core.UnsupportedError(
+            f"{name} has expert_scales, input_scales or a rotation, which attention does not apply"
+        )
     return (value.data.swapaxes(0, 1), value.format), value.shape[2]
 
 

@@ -37,7 +37,8 @@ if TYPE_CHECKING:
 class LayerWeights:
     """Views of a layer's tensors in the file."""
 
-    router: Weights
+    router: Weights | None
+    """None, like the shared expert, if the checkpoint was opened for its experts only."""
     gate: Weights | None
     up: Weights
     down: Weights
@@ -78,7 +79,8 @@ class Layer:
 
     @property
     def hidden_size(self) -> int:
-        return self._experts.hidden_size
+        """Of the tokens. Latent experts have a smaller one."""
+        return self._core.hidden_size
 
     @property
     def intermediate_size(self) -> int:
@@ -163,12 +165,15 @@ class Layer:
 
 
 class Checkpoint:
-    """A GGUF file, any shard of one, or a Hugging Face folder. Opening reads only the files' headers."""
+    """A GGUF file, any shard of one, or a Hugging Face folder. Opening reads only the files' headers.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    With `experts_only` the model may be of any family: only its routed experts count, and `layer` is refused.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, experts_only: bool = False) -> None:
         if "\0" in os.fsdecode(path):
             raise ValueError("path has a null character")
-        self._core = _core.Checkpoint(path)
+        self._core = _core.Checkpoint(path, bool(experts_only))
 
     @property
     def architecture(self) -> str:
@@ -190,8 +195,7 @@ class Checkpoint:
     def tensor(self, name: str) -> Weights:
         """A view of any tensor of a GGUF file, or of a matrix in a folder, with its scales.
 
-        In a folder a quantized one is named as it was before, such as "q_proj.weight", and integers of other widths
-        than 4 are decoded to f32.
+        In a folder a quantized one is named as it was before, such as "q_proj.weight".
         """
         core = self._core.tensor(text(name, "name"))
         return Weights._wrap(core, dense=core.shape[0] == 1)
@@ -203,7 +207,7 @@ class Checkpoint:
             None if one is None else wrap(one, dense=True) for one in shared or (None, None, None)
         )
         return LayerWeights(
-            wrap(router, dense=True),
+            None if router is None else wrap(router, dense=True),
             None if gate is None else wrap(gate),
             wrap(up),
             wrap(down),
@@ -235,7 +239,8 @@ class Checkpoint:
         """A layer's routed experts alone, for a host that has its own router. It packs as `layer` does.
 
         Only those in `expert_map` are read. Experts that are stored as floats are quantized if `format` is given;
-        `down_format` is another for the down matrices. `activation` takes the place of the model's.
+        `down_format` is another for the down matrices. `activation` takes the place of the model's, and is needed if
+        moeq does not know its family.
         """
         return self._read_experts(layer, Formats.of(format, down_format), expert_map, activation, options).build()
 
@@ -247,6 +252,10 @@ class Checkpoint:
         activation: str | Activation | None,
         options: Options,
     ) -> ExpertParts:
+        if activation is None and not self._core.knows_family:
+            raise _core.UnsupportedError(
+                f"moeq does not know the activation of {self.architecture!r}: pass activation="
+            )
         settings = core_options(options)
         _, cores, _, stored_activation, biases, weight_before_expert, _ = self._core.weights(integer(layer, "layer"))
         count = cores[1].shape[0]
@@ -273,9 +282,10 @@ class Checkpoint:
                 operands[i] = PackedWeights._wrap(core, views[i], settings.device)
         for i, (view, wanted) in enumerate(zip(views, formats, strict=True)):
             if view is not None and wanted is not None and i not in stay:
-                scaled = view.expert_scales is not None or view.input_scales is not None
+                scaled = view.expert_scales is not None or view.input_scales is not None or view.hadamard_block
                 values = view.dequantize() if scaled else view.data.view(FLOATS[view.format])
                 operands[i] = quantize(values, wanted, threads=settings.threads)
+                self._core.release(view._core)
         return ExpertParts(
             operands,
             [bias.reshape(count, -1)[kept] if bias.size else None for bias in biases],

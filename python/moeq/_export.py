@@ -13,7 +13,8 @@ from moeq._weights import sizes
 class ExportBuffers(NamedTuple):
     """Where one part of an expert is written: contiguous arrays of any type, with exactly the right number of bytes.
 
-    Gate rows come before up rows, and so do their scales. What is None goes to new memory.
+    Gate rows come before up rows, and so do their scales. Biases go where zero points would.
+    What is None goes to new memory.
     """
 
     gate_up: Array | None = None

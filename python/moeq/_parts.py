@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +28,16 @@ class ExpertParts:
         for i, matrix in enumerate(self.matrices):
             if isinstance(matrix, Weights) and self.options.get("repack", True):
                 self.matrices[i] = PackedWeights._wrap(matrix._core.pack(context, False), matrix, context.device)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the memory that they hold."""
+        held = [matrix for matrix in self.matrices if isinstance(matrix, PackedWeights)]
+        viewed = [matrix._core for matrix in self.matrices if isinstance(matrix, Weights)]
+        biases = sum(4 * math.prod(bias.shape) for bias in self.biases if bias is not None)
+        return (
+            sum(one.nbytes for one in held) + sum(math.prod(one.shape[:2]) * one.row_bytes for one in viewed) + biases
+        )
 
     def build(self) -> Experts:
         gate, up, down = self.matrices

@@ -19,9 +19,10 @@ SCALE_TYPES: list[np.dtype[Any]] = [*_arrays.FLOATS.values(), E8M0, E4M3]  # as 
 _ELEMENT_TYPES = {
     **_arrays.FLOATS,
     **dict.fromkeys(["f8_e4m3", "fp8_block", "fp8_channel", "mxfp8"], E4M3),
-    **dict.fromkeys(["mxfp4_hf", "nvfp4_hf"], np.dtype(np.int8)),
-    "int4": np.dtype(np.int32),
+    **dict.fromkeys(["mxfp4_hf", "nvfp4_hf", "int8"], np.dtype(np.int8)),
+    **dict.fromkeys(["int4", "uint8"], np.dtype(np.int32)),
 }
+_IN_GROUPS = ("int4", "int8", "uint8")
 _SCALED_BY_EXPERT = ("nvfp4", "f8_e4m3")
 
 
@@ -40,7 +41,7 @@ def block_shape(block: Sequence[int] | None) -> tuple[int, int]:
 def _scales(scales: Array, format: str) -> NDArray[Any]:
     """Contiguous, in one of SCALE_TYPES. Plain bytes are the format's one-byte type."""
     array = _arrays.to_numpy(scales, "scales")
-    if array.dtype == np.uint8 and format != "int4":
+    if array.dtype == np.uint8 and format not in _IN_GROUPS:
         array = array.view(E4M3 if format == "nvfp4_hf" else E8M0)
     return np.ascontiguousarray(array if array.dtype in SCALE_TYPES else _arrays.floats(scales, "scales"))
 
@@ -90,10 +91,11 @@ class Weights:
     transposed floats or GPTQ's words, or "awq".
 
     `scales` is for formats that store them apart, [..., ceil(rows / block[0]), ceil(cols / block[1])] in any layout.
-    `block` is (128, 128) for "fp8_block" and (1, the group size) for "int4", where it follows from 2-D scales.
+    `block` is (128, 128) for "fp8_block" and (1, the group size) for integers, where it follows from 2-D scales.
     `expert_scales`, [experts], multiplies each matrix; for "nvfp4" and "f8_e4m3", `scales` means the same.
-    "int4" also takes `zero_points`, shaped like `scales`, and `group_index`, [cols] or [experts, cols].
-    `input_scales`, [cols] or [experts, cols], multiplies each input before it is rounded.
+    "int4" and "uint8" also take `zero_points` or `biases`, shaped like `scales`, and "int4" a `group_index`, [cols] or
+    [experts, cols]. `input_scales`, likewise, multiplies each input before it is rounded. After that, each run of
+    `hadamard_block` inputs is rotated.
     """
 
     def __init__(
@@ -110,6 +112,8 @@ class Weights:
         expert_scales: Array | None = None,
         layout: str = "rows",
         input_scales: Array | None = None,
+        biases: Array | None = None,
+        hadamard_block: int = 0,
     ) -> None:
         self._shape = sizes(shape, "shape", (2, 3), "(rows, cols) or (experts, rows, cols)")
         experts, rows, cols = (1, *self._shape)[-3:]
@@ -117,8 +121,12 @@ class Weights:
         if format in _SCALED_BY_EXPERT and expert_scales is None:
             scales, expert_scales = None, scales
         side = None if scales is None else _scales(scales, format)
-        if format == "int4" and block is None and side is not None and side.ndim > 1 and side.size:
-            block = (1, cols // side.shape[-1]) if cols % side.shape[-1] == 0 else None
+        if format in _IN_GROUPS and block is None and side is not None and side.ndim > 1 and side.size:
+            by_row = format == "int8" and side.size == experts * rows
+            block = (1, cols // side.shape[-1]) if cols % side.shape[-1] == 0 and not by_row else None
+        offsets = None if biases is None else _scales(biases, format)
+        if offsets is not None and (side is None or offsets.dtype != side.dtype):
+            raise ValueError("biases must come with scales, and have their type")
         zeros = small_integers(zero_points, "zero_points", np.uint8)
         as_given = expert_stride is not None or text(layout, "layout").lower() != "rows"
         self._core = _core.Weights.make(
@@ -134,9 +142,11 @@ class Weights:
             zeros,
             small_integers(group_index, "group_index", np.int32),
             _arrays.parameter(input_scales, "input_scales"),
+            None if offsets is None else offsets.reshape(-1).view(np.uint8),
+            integer(hadamard_block, "hadamard_block", 64),
         )
         # The counts are right by now, but transposed arrays would have them too.
-        for name, array in (("scales", side), ("zero_points", zeros)):
+        for name, array in (("scales", side), ("zero_points", zeros), ("biases", offsets)):
             if array is not None and array.ndim > 1:
                 wanted = self._scale_shape()
                 if array.squeeze().shape != tuple(size for size in wanted if size != 1):
@@ -191,6 +201,15 @@ class Weights:
     def zero_points(self) -> NDArray[np.uint8] | None:
         zeros = self._core.zero_points()
         return None if zeros is None else zeros.reshape(self._scale_shape())
+
+    @property
+    def biases(self) -> NDArray[Any] | None:
+        stored = self._core.biases()
+        return stored.view(SCALE_TYPES[self._core.scale_type]).reshape(self._scale_shape()) if stored.size else None
+
+    @property
+    def hadamard_block(self) -> int:
+        return self._core.hadamard_block
 
     @property
     def group_index(self) -> NDArray[np.int32] | None:

@@ -30,8 +30,8 @@ void moeq_layer_free(moeq_layer* layer) { delete layer; }
 
 moeq_shape moeq_layer_shape(const moeq_layer* layer) {
     return guard_value(moeq_shape{}, [&] {
-        const Experts& experts = non_null(layer, "layer").value.experts();
-        return moeq_shape{experts.num_experts(), experts.intermediate_size(), experts.hidden_size()};
+        const Layer& block = non_null(layer, "layer").value;
+        return moeq_shape{block.experts().num_experts(), block.experts().intermediate_size(), block.hidden_size()};
     });
 }
 

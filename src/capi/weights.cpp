@@ -42,9 +42,16 @@ void capi::describe(const Weights& weights, moeq_weights_desc& desc) {
                                   .col_stride = weights.col_stride,
                                   .expert_scales = first(weights.expert_scales),
                                   .input_scales = first(weights.input_scales),
-                                  .input_scale_count = weights.input_scales.size()};
-    if (whole.size < sizeof whole && !weights.input_scales.empty())
-        fail(Status::unsupported, "these weights have input_scales, and desc is from an older moeq.h");
+                                  .input_scale_count = weights.input_scales.size(),
+                                  .biases = first(weights.biases),
+                                  .hadamard_block = weights.hadamard_block};
+    const auto check_room = [&](bool has, size_t offset, const char* name) {
+        if (has && whole.size <= offset)
+            fail(Status::unsupported, "these weights have ", name, ", and desc is from an older moeq.h");
+    };
+    check_room(!weights.input_scales.empty(), offsetof(moeq_weights_desc, input_scale_count), "input_scales");
+    check_room(!weights.biases.empty(), offsetof(moeq_weights_desc, biases), "biases");
+    check_room(weights.hadamard_block != 0, offsetof(moeq_weights_desc, hadamard_block), "a hadamard_block");
     std::memcpy(&desc, &whole, whole.size);
 }
 
@@ -64,7 +71,9 @@ moeq_status moeq_weights_create(const moeq_weights_desc* desc, moeq_weights** ou
             .expert_scales = {d.expert_scales, d.expert_scales != nullptr ? static_cast<size_t>(d.shape.experts) : 0},
             .zero_points = to_span(d.zero_points, d.zero_point_count, "zero_points"),
             .group_index = to_span(d.group_index, d.group_index_count, "group_index"),
-            .input_scales = to_span(d.input_scales, d.input_scale_count, "input_scales")};
+            .input_scales = to_span(d.input_scales, d.input_scale_count, "input_scales"),
+            .biases = to_bytes(d.biases, d.biases != nullptr ? d.scale_count * size_of(scale_type) : 0, "biases"),
+            .hadamard_block = d.hadamard_block};
         if (d.data != nullptr || d.expert_data == nullptr) weights.data = to_bytes(d.data, d.data_bytes, "data");
         for (int64_t e = 0; d.expert_data != nullptr && e < d.shape.experts; ++e) {
             weights.expert_data.push_back(to_bytes(d.expert_data[e], d.data_bytes, "an entry of expert_data"));

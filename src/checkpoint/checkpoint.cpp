@@ -6,6 +6,7 @@
 #include "checkpoint/gguf_layers.hpp"
 #include "checkpoint/hf_layers.hpp"
 #include "checkpoint/memory_check.hpp"
+#include "moe/arguments.hpp"
 #include "moe/context.hpp"
 #include "support/fork_safe_mutex.hpp"
 #include "support/system.hpp"
@@ -13,14 +14,14 @@
 namespace moeq {
 namespace {
 
-std::unique_ptr<LayerSource> open_source(const std::filesystem::path& path) {
+std::unique_ptr<LayerSource> open_source(const std::filesystem::path& path, Scope scope) {
     require(path.native().find('\0') == std::string::npos, "path ", quote(path.native()), " has a null character");
     std::error_code unreadable;
-    if (is_directory(path, unreadable)) return hf::open_folder(path);
+    if (is_directory(path, unreadable)) return hf::open_folder(path, scope);
     if ((path.extension() == ".safetensors" || path.extension() == ".json") && exists(path, unreadable)) {
-        return hf::open_folder(path.has_parent_path() ? path.parent_path() : ".");
+        return hf::open_folder(path.has_parent_path() ? path.parent_path() : ".", scope);
     }
-    return std::make_unique<gguf::Layers>(path);
+    return std::make_unique<gguf::Layers>(path, gguf::Extent::whole, scope);
 }
 
 /// The host's available memory, if this context packs into it. A GPU without a budget keeps nothing on the host, and
@@ -30,11 +31,14 @@ std::optional<int64_t> room_for_packing(const Context& context) {
     return !gpu || gpu->placement() != nullptr ? available_memory() : std::nullopt;
 }
 
+int64_t routed_bytes(const LayerWeights& layer) {
+    return (layer.gate ? layer.gate->packed_bytes() : 0) + layer.up.packed_bytes() + layer.down.packed_bytes();
+}
+
 }  // namespace
 
 struct Checkpoint::State {
     std::unique_ptr<LayerSource> source;
-    std::string architecture = source->family->name;
     std::vector<std::filesystem::path> files;
     /// Of all the layers that can be read.
     int64_t packed_bytes = 0;
@@ -43,12 +47,13 @@ struct Checkpoint::State {
     mutable std::optional<int64_t> first_available;
     mutable std::optional<ExpertCache> own_cache;
 
-    explicit State(const std::filesystem::path& path) : source(open_source(path)) {
+    State(const std::filesystem::path& path, Scope scope) : source(open_source(path, scope)) {
         for (const MappedFile& file : source->files) files.push_back(file.path());
         // A damaged layer is found now. One that is merely beyond this build does not keep the others from use.
         for (const int number : source->numbers) {
             try {
-                packed_bytes += read(number, Depth::headers).packed_bytes();
+                const LayerWeights layer = read(number, Depth::headers);
+                packed_bytes += scope == Scope::layers ? layer.packed_bytes() : routed_bytes(layer);
             } catch (const Error& error) {
                 if (error.status() != Status::unsupported) throw;
             }
@@ -101,6 +106,7 @@ struct Checkpoint::State {
 
     LayerWeights read(int number, Depth depth) const {
         const std::vector<int>& numbers = source->numbers;
+        if (numbers.empty()) source->files[0].refuse("has no experts under names that moeq knows");
         require(std::ranges::binary_search(numbers, number), "layer ", number, " is not among the MoE layers of ",
                 printable(files[0].native()), ", which are ", numbers.size(), " of the blocks from ", numbers.front(),
                 " to ", numbers.back());
@@ -108,15 +114,21 @@ struct Checkpoint::State {
         blame(source->files[0], concat("layer ", number), [&] {
             layer = source->read(number, depth);
             if (depth == Depth::headers) layer.token_experts = {};
-            layer.validate();
+            if (source->scope == Scope::layers) return layer.validate();
+            check_experts(layer.gate ? &layer.gate->shape : nullptr, layer.up.shape, layer.down.shape, layer.experts);
         });
         return layer;
     }
 };
 
-Checkpoint::Checkpoint(const std::filesystem::path& path) : state_(std::make_shared<const State>(path)) {}
+Checkpoint::Checkpoint(const std::filesystem::path& path, Scope scope)
+    : state_(std::make_shared<const State>(path, scope)) {}
 
-const std::string& Checkpoint::architecture() const { return state_->architecture; }
+const std::string& Checkpoint::architecture() const { return state_->source->architecture; }
+
+bool Checkpoint::knows_family() const { return state_->source->family != &kUnknownFamily; }
+
+const std::string& Checkpoint::layer_prefix() const { return state_->source->prefix; }
 
 const std::vector<std::filesystem::path>& Checkpoint::files() const { return state_->files; }
 
@@ -128,6 +140,7 @@ LayerWeights Checkpoint::weights(int layer) const {
 }
 
 Layer Checkpoint::layer(int layer, const Options& options) const {
+    require(state_->source->scope == Scope::layers, "this checkpoint was opened for its experts only");
     require(options.repack || !options.context.state().cache, "the context has a ram_budget, and repack is off");
     const LayerWeights source = weights(layer);
     if (const auto cache = options.repack ? state_->cache_for(options.context, layer, source.up) : std::nullopt) {
@@ -162,8 +175,14 @@ std::vector<PackedWeights> Checkpoint::pack(int layer, std::span<const Weights> 
     return packed;
 }
 
+void Checkpoint::release(const Weights& view) const {
+    const PackOptions packing = state_->packing(false);
+    for (int64_t expert = 0; expert < view.shape.experts; ++expert) packing.consumed(view.expert(expert));
+}
+
 bool Checkpoint::streams(const Context& context) const {
-    return state_->cache_for(context, moe_layers().back(), weights(moe_layers().back()).up).has_value();
+    return !moe_layers().empty() &&
+           state_->cache_for(context, moe_layers().back(), weights(moe_layers().back()).up).has_value();
 }
 
 bool Checkpoint::widens() const {

@@ -68,8 +68,9 @@ class HeaderReader {
             const uint64_t size = kValueBytes[element_type];
             return File::Integers{take(count, size), static_cast<uint32_t>(count), static_cast<uint32_t>(size)};
         }
+        const char* first = take(0, 1);
         skip(key, element_type, count, 1);
-        return {};
+        return element_type == kString ? File::Strings{first, count} : File::Value();
     }
 
     Tensor read_tensor() {
@@ -218,6 +219,23 @@ std::optional<double> File::real(std::string_view key, size_t index) const {
 
 std::optional<std::string_view> File::string(std::string_view key) const {
     return find<std::string_view>(key, "a string");
+}
+
+std::vector<int64_t> File::integers(std::string_view key) const {
+    std::vector<int64_t> values(find<Integers>(key, "an array of 32-bit integers").value_or(Integers()).count);
+    for (size_t i = 0; i < values.size(); ++i) values[i] = integer_for(key, i).value_or(0);
+    return values;
+}
+
+std::vector<std::string_view> File::strings(std::string_view key) const {
+    auto [next, count] = find<Strings>(key, "an array of strings").value_or(Strings());
+    if (count > limits::kTensors) mapping_.reject("key ", quote(key), " has over ", limits::kTensors, " strings");
+    std::vector<std::string_view> values(count);
+    for (std::string_view& value : values) {
+        value = {next + 8, load<uint64_t>(next)};
+        next += 8 + value.size();
+    }
+    return values;
 }
 
 }  // namespace moeq::gguf

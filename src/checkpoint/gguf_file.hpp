@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "checkpoint/mapped_file.hpp"
+#include "support/compiler.hpp"
 
 namespace moeq::gguf {
 
@@ -27,7 +28,7 @@ struct Tensor {
 enum class Extent { headers, whole };
 
 /// One GGUF file, checked: every tensor lies inside it, and ends where the next begins.
-class File {
+class MOEQ_TOOLS_API File {
   public:
     /// The bytes of an array of f32.
     using Reals = std::span<const char>;
@@ -36,8 +37,13 @@ class File {
         const char* bytes;
         uint32_t count, size;
     };
+    /// An array of strings, each after its length.
+    struct Strings {
+        const char* bytes;
+        uint64_t count;
+    };
     /// Booleans are integers, and other arrays are passed over.
-    using Value = std::variant<std::monostate, int64_t, double, std::string_view, Reals, Integers>;
+    using Value = std::variant<std::monostate, int64_t, double, std::string_view, Reals, Integers, Strings>;
 
     explicit File(const std::filesystem::path& path, Extent extent = Extent::whole);
 
@@ -56,6 +62,9 @@ class File {
     /// Any number, or element `index` of an array of f32.
     std::optional<double> real(std::string_view key, size_t index = 0) const;
     std::optional<std::string_view> string(std::string_view key) const;
+    /// Empty if the key is absent.
+    std::vector<int64_t> integers(std::string_view key) const;
+    std::vector<std::string_view> strings(std::string_view key) const;
 
   private:
     template <class T>

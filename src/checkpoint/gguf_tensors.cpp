@@ -22,6 +22,7 @@ Weights TensorReader::take(const std::string& name, Shape wanted) {
     const MappedFile& file = found.file->mapping();
     const Tensor& tensor = *found.tensor;
     const Shape shape = shape_of(tensor);
+    if (wanted.rows == kAny) wanted.rows = std::max<int64_t>(shape.rows, 1);
     if (wanted.cols == kAny) wanted.cols = std::max<int64_t>(shape.cols, 1);
     if (shape != wanted) file.reject("tensor ", quote(tensor.name), " has shape ", shape, ", and must have ", wanted);
     const Type* type = find_type(tensor.type);
@@ -34,6 +35,7 @@ Weights TensorReader::take(const std::string& name, Shape wanted) {
 
     Weights weights{.format = *format, .shape = shape, .data = tensor.data, .owner = keeper_.owner()};
     blame(file, "tensor " + quote(tensor.name), [&] { weights.validate(); });
+    if (rotation_.rotates(prefix_ + name)) rotation_.apply(weights, prefix_ + name, keeper_);
     return weights;
 }
 
@@ -65,7 +67,7 @@ Weights TensorReader::take_alone(const std::string& name) {
 }
 
 void TensorReader::refuse_leftovers(const std::string& start, const char* module,
-                                    bool (*is_exempt)(std::string_view)) const {
+                                    const std::function<bool(std::string_view)>& is_exempt) const {
     ledger_.for_each_leftover(model_.tensors(), prefix_ + start, [&](std::string_view name, const Located& found) {
         if (!is_exempt(name)) refuse_tensor(found.file->mapping(), name, module);
     });

@@ -9,20 +9,36 @@
 namespace moeq::hf {
 namespace {
 
+const char* top_k_key(const Section& model) {
+    return model.first_of({"num_experts_per_tok", "experts_per_token", "num_experts_per_token", "top_k_experts",
+                           "moe_top_k", "moe_topk", "moe_k"});
+}
+
 RouterConfig read_routing(const Section& model, const Family& family, int64_t experts) {
     RouterConfig routing{
-        .top_k = model.count({"num_experts_per_tok", "experts_per_token"}, std::min<int64_t>(experts, kMaxTopK)),
+        .top_k = model.count({top_k_key(model)}, std::min<int64_t>(experts, kMaxTopK)),
         .scoring = family.scoring,
-        .normalize = normalizes(family.norm, model.flag("norm_topk_prob"))};
-    if (const auto name = model.text("scoring_func")) {
+        .normalize = normalizes(family.norm, model.flag(model.first_of({"norm_topk_prob", "moe_renormalize"})))};
+    const char* scoring_key = model.first_of({"scoring_func", "moe_router_activation_func", "moe_router_activation"});
+    if (const auto name = model.text(scoring_key)) {
         constexpr Named<Scoring> kScorings[] = {
             {"softmax", Scoring::softmax}, {"sigmoid", Scoring::sigmoid}, {"sqrtsoftplus", Scoring::sqrt_softplus}};
-        routing.scoring = model.known(kScorings, "scoring_func", *name).value;
+        routing.scoring = model.known(kScorings, scoring_key, *name).value;
     }
-    if (family.has(kScaled)) {
-        const std::optional<float> scale = model.real("routed_scaling_factor");
-        if (!scale) model.file().reject("has no routed_scaling_factor");
-        routing.scale = *scale;
+    if (family.has(kScaled) || family.has(kMayScale)) {
+        const std::optional<float> scale =
+            model.real(model.first_of({"routed_scaling_factor", "moe_routed_scaling_factor",
+                                       "moe_router_scaling_factor", "router_scaling_factor"}));
+        if (!scale && family.has(kScaled)) model.file().reject("has no routed_scaling_factor");
+        routing.scale = scale.value_or(1);
+    }
+    const std::pair<const char*, Json> usual[] = {
+        {"gate_temp", 1},          {"moe_router_logit_softcapping", 0}, {"moe_apply_router_weight_on_input", false},
+        {"use_expert_bias", true}, {"norm_expert_weight", true},        {"route_norm", true}};
+    for (const auto& [key, value] : usual) {
+        const Json* given = model.find(key);
+        if (given != nullptr && *given != value)
+            model.file().refuse(key, " is not ", value.dump(), ", as moeq's router needs");
     }
     bool grouped = family.has(kGrouped);
     if (family.has(kGroupedByMethod)) {
@@ -35,7 +51,7 @@ RouterConfig read_routing(const Section& model, const Family& family, int64_t ex
         }
     }
     if (grouped) {
-        routing.groups = model.count({"n_group"}, experts);
+        routing.groups = model.count({"n_group", "num_expert_group"}, experts);
         routing.top_groups = model.count({"topk_group"}, routing.groups);
     }
     return routing;
@@ -47,16 +63,31 @@ Activation read_activation(const Section& model, const Family& family) {
         activation.alpha = model.real("swiglu_alpha").value_or(activation.alpha);
         return with_limit(activation, family, model.real("swiglu_limit").value_or(0));
     }
+    if (const auto beta = model.real("activation_situ_beta"); beta && model.text("hidden_act") == "situ")
+        return situ(*beta, model.real("activation_situ_linear_beta").value_or(0));
     using enum Activation::Kind;
     constexpr Named<Activation::Kind> kKinds[] = {
         {"silu", silu}, {"swish", silu}, {"gelu", gelu}, {"gelu_new", gelu_tanh}, {"gelu_pytorch_tanh", gelu_tanh},
         {"relu", relu}, {"relu2", relu2}};
     const bool gated = !family.has(kSquaredReluOnly);
-    const char* key = gated ? "hidden_act" : "mlp_hidden_act";
-    const Activation plain{.kind = model.known(kKinds, key, model.text(key).value_or(gated ? "silu" : "relu2")).value};
-    constexpr float kDeepSeekV4Limit = 10;
-    return family.has(kClampsGate) ? with_limit(plain, family, model.real("swiglu_limit").value_or(kDeepSeekV4Limit))
+    const char* key = gated ? (family.has(kBranch) ? "hidden_activation" : "hidden_act") : "mlp_hidden_act";
+    const char* usual = gated ? (family.has(kBranch) ? "gelu_pytorch_tanh" : "silu") : "relu2";
+    const Activation plain{.kind = model.known(kKinds, key, model.text(key).value_or(usual)).value};
+    constexpr float kUsualLimit = 10;
+    return family.has(kClampsGate) ? with_limit(plain, family, model.real("swiglu_limit").value_or(kUsualLimit))
                                    : plain;
+}
+
+std::vector<float> read_limits(const Section& model, const char* key, int64_t layers) {
+    const Json* listed = model.list(key);
+    if (listed == nullptr || listed->empty()) return {};
+    std::vector<float> limits;
+    for (const Json& limit : *listed) {
+        if (limit.is_number() || limit.is_null()) limits.push_back(limit.is_null() ? 0 : limit.get<float>());
+    }
+    if (limits.size() != listed->size() || std::ssize(limits) < layers)
+        model.file().reject(key, " must have a number for each layer");
+    return limits;
 }
 
 /// Nemotron-H lists its layers in place of a count.
@@ -119,6 +150,52 @@ void read_quantization(const Section& holder, Quantization& quantization) {
     });
 }
 
+const char* experts_key(const Section& model) {
+    return model.first_of({"num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts"});
+}
+
+void read_layers(const Section& model, Scope scope, Config& config) {
+    const Family& family = *config.family;
+    config.layers = read_layer_kinds(model);
+    config.hidden = model.count({"hidden_size"}, INT32_MAX);
+    config.experts = model.count({experts_key(model)}, INT32_MAX);
+    const char* width = model.first_of({"moe_latent_size", "routed_expert_hidden_size"});
+    config.is_latent = model.integer(width) > 0;
+    config.expert_width = config.is_latent ? model.count({width}, INT32_MAX) : config.hidden;
+    config.activation = read_activation(model, family);
+    config.limits = read_limits(model, "swiglu_limits", std::ssize(config.layers));
+    if (scope == Scope::experts) {
+        config.routing.top_k = model.count({top_k_key(model)}, kMaxTopK);
+        return;
+    }
+    config.routing = read_routing(model, family, config.experts);
+    config.shared_limits = read_limits(model, "swiglu_limits_shared", std::ssize(config.layers));
+    for (const char* key : {"n_shared_experts", "num_shared_experts", "moe_num_shared_experts",
+                            "shared_expert_intermediate_size", "shared_intermediate_size"}) {
+        config.has_shared_expert |= family.names->shared != nullptr && model.integer(key) > 0;
+    }
+    config.has_shared_expert |= family.has(kShared);
+    config.has_latent_norm = config.is_latent && model.flag("latent_moe_use_norm") == true;
+    if (config.has_latent_norm || family.has(kBranch)) {
+        const std::optional<float> epsilon = model.real("rms_norm_eps");
+        if (!epsilon) model.file().reject("has no rms_norm_eps");
+        config.norm_epsilon = *epsilon;
+    }
+    if (family.has(kSparseMixer)) config.mixer_jitter = model.real("router_jitter_noise").value_or(0.01F);
+}
+
+/// Its keys may be of any type, and mean anything. The count of layers only leaves out those that predict further
+/// tokens.
+void read_what_any_family_says(const Section& model, Config& config) {
+    const auto number = [&](const char* key, int64_t most, int64_t otherwise) {
+        const Json* value = model.find(key);
+        return value != nullptr && value->is_number_integer() && *value >= 1 && *value <= most ? value->get<int64_t>()
+                                                                                               : otherwise;
+    };
+    config.layers.assign(number("num_hidden_layers", limits::kLayers, limits::kLayers), LayerKind::dense);
+    config.routing.top_k = static_cast<int>(number(top_k_key(model), kMaxTopK, 0));
+}
+
 MappedFile open_config(const std::filesystem::path& folder) {
     std::error_code unreadable;
     if (!exists(symlink_status(folder / "config.json", unreadable))) {
@@ -130,32 +207,31 @@ MappedFile open_config(const std::filesystem::path& folder) {
 
 }  // namespace
 
-Config::Config(const std::filesystem::path& folder) : file(open_config(folder)) {
+Config::Config(const std::filesystem::path& folder, Scope scope) : file(open_config(folder)), rotation(folder) {
     const Json whole = parse_config(file);
     const Section outer(file, whole);
-    const Section model = outer.section("text_config").value_or(outer);
+    const Section holder = outer.section("thinker_config").value_or(outer);
+    const Section model = holder.section("text_config").value_or(holder);
 
-    std::string type = model.text("model_type").value_or(outer.text("model_type").value_or(""));
+    type = model.text("model_type").value_or(outer.text("model_type").value_or(""));
     if (type.empty()) file.reject("has no model_type");
     if (type.ends_with("_text")) type.resize(type.size() - 5);
-    family = &model.known(kHuggingFaceFamilies, "model_type", type);
-    if (model.integer("moe_latent_size") > 0)
-        file.refuse("has a moe_latent_size, and moeq does not run latent experts");
-
-    layers = read_layer_kinds(model);
-    hidden = model.count({"hidden_size"}, INT32_MAX);
-    experts = model.count({"num_experts", "n_routed_experts", "num_local_experts"}, INT32_MAX);
-    routing = read_routing(model, *family, experts);
-    activation = read_activation(model, *family);
-    for (const char* key : {"n_shared_experts", "shared_expert_intermediate_size", "shared_intermediate_size"}) {
-        has_shared_expert |= family->names->shared != nullptr && model.integer(key) > 0;
+    family = &find_family(kHuggingFaceFamilies, type, scope, file, "model_type");
+    if (family != &kUnknownFamily) {
+        read_layers(model, scope, *this);
+    } else {
+        read_what_any_family_says(model, *this);
     }
-    has_shared_expert |= family->has(kShared);
     weights_file = outer.text("transformers_weights").value_or("");
     if (weights_file.find_first_of(std::string_view("/\0", 2)) != weights_file.npos)
         file.reject("transformers_weights is ", quote(weights_file), ", and must name a file beside it");
     read_side_files(folder, quantization);
-    for (const Section& holder : {outer, model}) read_quantization(holder, quantization);
+    for (const Section& part : {outer, holder, model}) read_quantization(part, quantization);
+}
+
+Activation Config::activation_of(int layer, bool shared) const {
+    const std::vector<float>& own = shared ? shared_limits : limits;
+    return own.empty() ? activation : with_limit(activation, *family, own[layer]);
 }
 
 }  // namespace moeq::hf

@@ -1,5 +1,5 @@
-// Integers that are packed in words of 32 bits, by compressed-tensors, GPTQ or AWQ. A weight is its scale times its
-// code less a zero point, and a symmetric scheme's zero point is the middle code.
+// Integers that are packed in words of 32 bits, by compressed-tensors, GPTQ, AWQ or MLX. A weight is its scale times
+// its code less a zero point, and a symmetric scheme's zero point is the middle code. MLX adds a bias instead.
 
 #include <algorithm>
 
@@ -72,10 +72,20 @@ std::vector<int32_t> MatrixReader::groups_in_order(const Weights& weights) {
 
 int64_t MatrixReader::cols_of_integers(const std::string& name, const Tensor& codes) {
     const Quantization& quantization = config_.quantization;
+    if (codes.dtype == "U32") {
+        const Scheme scheme = quantization.mlx_scheme(module_of(name));
+        const int64_t cols = scheme.bits >= 1 && scheme.bits <= 8 ? codes.shape[1] * 32 / scheme.bits : 0;
+        const Tensor& scales = take(sibling(name, "scales"));
+        if (cols == 0 || scheme.group_size < 1 || !scales.has_shape({codes.shape[0], cols / scheme.group_size}))
+            codes.reject("does not have the bits and the group_size that the config gives it");
+        return cols;
+    }
     if (codes.name.ends_with("qweight"))
         return quantization.method == "awq" ? codes.shape[0] : codes.shape[0] * 32 / gptq_bits(name, codes);
-    const bool only_int4 = quantization.widths().empty() || quantization.widths() == std::set<int64_t>{4};
-    if (only_int4 && find(name + "_shape") == nullptr) return codes.shape[1] * 8;
+    const std::set<int64_t> widths = quantization.widths();
+    const int64_t only_width = widths.empty() ? 4 : (widths.size() == 1 ? *widths.begin() : 0);
+    if ((only_width == 4 || only_width == 8) && find(name + "_shape") == nullptr)
+        return codes.shape[1] * 32 / only_width;
     return rows_and_cols(take(name + "_shape")).second;
 }
 
@@ -98,7 +108,8 @@ int MatrixReader::gptq_bits(const std::string& name, const Tensor& codes) {
     if (bits == 0) zeros.expect({scales.shape[0], words_for(scales.shape[1], 4)});
     if (const auto named = quantization.widths(); !named.empty() && !named.contains(bits))
         codes.refuse("has ", *named.begin(), " bits by the config, and ", bits, " by its zero points");
-    if (awq ? bits != 4 : bits == 0 || 32 % bits != 0) codes.refuse("has ", bits, " bits, which moeq cannot unpack");
+    if (awq ? bits != 4 : bits != 3 && (bits == 0 || 32 % bits != 0))
+        codes.refuse("has ", bits, " bits, which moeq cannot unpack");
     return bits;
 }
 
@@ -116,10 +127,11 @@ void MatrixReader::read_groups(const Tensor& scales, const std::string& index_na
         named = true;
     }
     if (size == 0) scales.reject("has ", groups, " groups for ", cols, " columns");
-    weights.format = "int4";
+    weights.format = bits <= 4 ? "int4" : "uint8";
     weights.block = {1, size};
     attach_scales(weights, scales, weights.layout != Layout::rows);
-    parts.odd_bits = bits != 4 || (cols % 8 != 0 && weights.layout != Layout::awq) ? bits : 0;
+    const bool whole_words = cols * bits % 32 == 0 || weights.layout == Layout::awq;
+    parts.odd_bits = whole_words && (bits == 4 || (bits == 8 && has_scales_by_step(weights))) ? 0 : bits;
 
     const bool reordered = groups > 1 && config_.quantization.reordered(module_of(index_name), bits);
     const Tensor* index = reordered ? &take(index_name) : find(index_name);
@@ -133,6 +145,7 @@ void MatrixReader::read_groups(const Tensor& scales, const std::string& index_na
         if (group < 0 || group >= groups) index->reject("has ", group, ", and there are ", groups, " groups");
     }
     if (parts.group_index == groups_in_order(weights)) parts.group_index.clear();
+    if (!parts.group_index.empty() && bits != 4) parts.odd_bits = bits;
 }
 
 void MatrixReader::read_packed(const std::string& name, const Tensor& codes, Parts& parts) {
@@ -181,20 +194,68 @@ void MatrixReader::read_gptq_or_awq(const std::string& name, const Tensor& codes
     // GPTQ's first format stores each zero point less one. GPTQModel takes the ones off a whole word, so a zero point
     // of 0 borrows from its neighbour.
     const bool less_one = !awq && quantization.packing != "gptq_v2";
-    const Codes stored{zeros.data, bits, 1, less_one ? UINT32_MAX / ((1U << bits) - 1) : 0};
+    const Codes stored{zeros.data, bits, 1, less_one && bits != 3 ? UINT32_MAX / ((1U << bits) - 1) : 0};
     parts.zero_points = unpack_zeros(grid, [&](int64_t row, int64_t group) {
-        return stored.at(group * words, awq ? row / 8 * 8 + row % 2 * 4 + row % 8 / 2 : row);
+        return stored.at(group * words, awq ? row / 8 * 8 + row % 2 * 4 + row % 8 / 2 : row) +
+               (less_one && bits == 3 ? 1 : 0);
     });
     // Some writers store a symmetric matrix's middle code as it is. No search gives every group one above the middle.
     const auto above_middle = [&](uint8_t zero) { return zero == (1 << (bits - 1)) + 1; };
     if (less_one && !symmetric && std::ranges::all_of(parts.zero_points, above_middle)) parts.zero_points.clear();
 }
 
-/// To f32, since the kernels have no format for these.
+/// The shapes tell its modes apart.
+void MatrixReader::read_mlx(const std::string& name, const Tensor& codes, Parts& parts) {
+    Weights& weights = parts.weights;
+    const auto [experts, rows, cols] = weights.shape;
+    const int bits =
+        cols % 32 != 0 || codes.shape.empty() ? 0 : bits_for(cols, codes.shape.back(), config_.quantization);
+    codes.expect({experts, rows, words_for(cols, bits != 0 ? bits : 4)});
+    const Tensor& scales = take(sibling(name, "scales"));
+    if (scales.dtype == "U8") {
+        if (bits != 4 && bits != 8) codes.refuse("has floats of ", bits, " bits");
+        const bool by_sixteens = bits == 4 && scales.has_shape({experts, rows, cols / 16});
+        weights.format = by_sixteens ? "nvfp4_hf" : (bits == 4 ? "mxfp4_hf" : "mxfp8");
+        attach_scales(weights, scales, false);
+        if (by_sixteens) weights.scales.type = ScaleType::e4m3;
+        return;
+    }
+    read_groups(scales, sibling(name, "g_idx"), bits, parts);
+    const Tensor& biases = take(sibling(name, "biases"));
+    biases.expect(scales.shape, scales.dtype.c_str());
+    weights.biases = biases.data;
+}
+
+/// To nibbles or bytes, under the same scales, where the kernels have a format for those.
 void MatrixReader::widen(Parts& parts) const {
+    Weights& weights = parts.weights;
+    const auto [experts, rows, cols] = weights.shape;
+    const int bits = parts.odd_bits, wide_bits = bits <= 4 ? 4 : 8;
+    if (cols * wide_bits % 32 != 0 || (wide_bits == 8 && (!parts.group_index.empty() || !has_scales_by_step(weights))))
+        return;
+    const int64_t row_bytes = cols * wide_bits / 8;
+    const auto pages = std::make_shared<Pages>(experts * rows * row_bytes, "widened codes");
+    keeper_.hold(pages);
+    const bool by_columns = weights.layout == Layout::columns;
+    const Codes codes{weights.data, bits, by_columns ? rows : 1};
+    const bool centred = parts.zero_points.empty() && weights.biases.empty();
+    const int added = centred ? (1 << (wide_bits - 1)) - (1 << (bits - 1)) : 0;
+    for (int64_t row = 0; row < experts * rows && keeper_.reads_data(); ++row) {
+        uint8_t* out = pages->data() + row * row_bytes;
+        const int64_t first = by_columns ? row : row * words_for(cols, bits);
+        for (int64_t col = 0; col < cols; ++col)
+            out[col * wide_bits / 8] |= (codes.at(first, col) + added) << (col * wide_bits % 8);
+    }
+    weights.data = std::as_bytes(std::span(pages->data(), experts * rows * row_bytes));
+    weights.layout = Layout::rows;
+    parts.odd_bits = 0;
+}
+
+void MatrixReader::decode_to_floats(Parts& parts) const {
     const Weights source = parts.weights;
     const auto [experts, rows, cols] = source.shape;
     const int bits = parts.odd_bits;
+    require(source.biases.empty(), "biases need groups of a multiple of 32 columns");
     const auto pages = std::make_shared<Pages>(rows * cols * 4, "a decoded matrix");
     keeper_.hold(pages);
     const bool by_columns = source.layout == Layout::columns;

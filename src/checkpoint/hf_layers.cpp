@@ -2,67 +2,58 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstring>
 
-#include "checkpoint/hf_matrices.hpp"
+#include "checkpoint/hf_experts.hpp"
 #include "checkpoint/hf_shards.hpp"
 #include "moe/arguments.hpp"
 
 namespace moeq::hf {
 namespace {
 
-/// Where text models, multimodal ones and bare backbones keep their layers.
-constexpr const char* kLayerPrefixes[] = {"model.layers.",
-                                          "model.language_model.layers.",
-                                          "language_model.model.layers.",
-                                          "language_model.layers.",
-                                          "backbone.layers.",
-                                          "layers."};
-
 /// Collects the tensors of one layer.
 class LayerReader {
   public:
-    LayerReader(const Tensors& tensors, const Config& config, const TensorNames& names, std::string prefix,
-                LayerKind kind, Keeper keeper)
+    LayerReader(const Tensors& tensors, const Config& config, const TensorNames& names, std::string prefix, int number,
+                Keeper keeper)
         : config_(config),
           family_(*config.family),
           names_(names),
           prefix_(std::move(prefix)),
           block_(prefix_ + names_.block),
-          kind_(kind),
+          number_(number),
           keeper_(std::move(keeper)),
-          matrices_(tensors, config, keeper_) {}
+          matrices_(tensors, config, keeper_),
+          experts_(matrices_, config, keeper_) {}
 
-    LayerWeights read() {
-        LayerWeights layer{.owner = keeper_.owner()};
-        read_router(layer);
-        layer.experts = {.activation = config_.activation, .weight_before_expert = family_.has(kWeightBefore)};
-        if (is_fused(block_, names_.fused)) {
-            read_fused(layer, block_, names_.fused, config_.experts);
+    LayerWeights read(Scope scope) {
+        LayerWeights layer{.routing = config_.routing, .owner = keeper_.owner()};
+        if (scope == Scope::layers) read_router(layer);
+        layer.experts = {.activation = config_.activation_of(number_, false),
+                         .weight_before_expert = family_.has(kWeightBefore)};
+        std::vector<std::string> modules = experts_.read_routed(block_, layer);
+        if (scope == Scope::experts) {
+            matrices_.find(block_ + "experts.e_score_correction_bias");  // the router's
         } else {
-            read_separate(layer, [&](const char* name, int64_t rows, int64_t cols) {
-                return matrices_.read_each(block_ + "experts.", concat(".", name, ".weight"), rows, cols);
-            });
+            if (names_.shared != nullptr) read_shared(layer, modules.emplace_back(prefix_ + names_.shared));
+            if (config_.is_latent) layer.latent = read_latent();
+            if (family_.has(kBranch)) read_branch(layer);
+            modules.push_back(family_.has(kBranch) ? block_ + "router." : block_);
         }
-        if (family_.has(kOpenAiSwiglu)) read_biases(layer);
-        if (names_.shared != nullptr) read_shared(layer, prefix_ + names_.shared);
-        matrices_.refuse_leftovers(block_);
+        for (const std::string& module : modules) matrices_.refuse_leftovers(module);
         return layer;
     }
 
   private:
-    bool has(const std::string& name) const { return matrices_.codes_of(name) != nullptr; }
-    bool is_fused(const std::string& prefix, const FusedNames& names) const {
-        return has(prefix + names.gate_up) || has(prefix + names.down);
-    }
-
     void read_router(LayerWeights& layer) {
         const std::string router = block_ + names_.router;
         layer.router = matrices_.read(router + ".weight", 0, config_.experts, config_.hidden);
-        layer.routing = config_.routing;
-        if (family_.has(kOpenAiSwiglu))
+        layer.mixer_jitter = config_.mixer_jitter;
+        if (family_.has(kBiased))
             layer.router_bias = keeper_.keep(matrices_.floats(router + ".bias", {config_.experts}, true));
-        const Tensor* table = kind_ == LayerKind::routed_by_token_id ? &matrices_.take(router + ".tid2eid")
-                                                                     : matrices_.find(router + ".tid2eid");
+        const Tensor* table = config_.layers[number_] == LayerKind::routed_by_token_id
+                                  ? &matrices_.take(router + ".tid2eid")
+                                  : matrices_.find(router + ".tid2eid");
         if (family_.has(kSelectionBias)) {
             layer.routing.bias = matrices_.floats(block_ + names_.selection_bias, {config_.experts}, table == nullptr);
         }
@@ -76,61 +67,36 @@ class LayerReader {
                                top_k};
     }
 
-    /// Into a LayerWeights or a SharedExpert.
-    void read_separate(auto& into, auto read_one) const {
-        into.up = read_one(names_.up, kAny, config_.hidden);
-        if (!family_.has(kSquaredReluOnly)) into.gate = read_one(names_.gate, into.up.shape.rows, config_.hidden);
-        into.down = read_one(names_.down, config_.hidden, into.up.shape.rows);
-    }
-
-    void read_fused(auto& into, const std::string& prefix, const FusedNames& names, int64_t experts) {
-        const std::string gate_up = prefix + names.gate_up;
-        const std::string down = prefix + names.down;
-        // [E, H, 2 I] with [E, I, H] can never be taken for [E, 2 I, H] with [E, H, I].
-        const Tensor& codes = matrices_.take_codes(gate_up);
-        const Sizes& down_shape = matrices_.take_codes(down).shape;
-        const bool transposed = down_shape.size() == 3 && down_shape[2] == config_.hidden &&
-                                codes.shape == std::vector{experts, config_.hidden, 2 * down_shape[1]};
-        const Weights both = matrices_.read(gate_up, experts, kAny, config_.hidden, transposed);
-        if (family_.has(kSquaredReluOnly)) {
-            into.up = both;
-        } else {
-            blame(*codes.file, "tensor " + quote(codes.name), [&] {
-                into.gate = half_of(both, 0, family_.has(kOpenAiSwiglu));
-                into.up = half_of(both, 1, family_.has(kOpenAiSwiglu));
-            });
-        }
-        into.down = matrices_.read(down, experts, config_.hidden, into.up.shape.rows, transposed);
-    }
-
-    void read_biases(LayerWeights& layer) {
-        const auto bias_of = [&](const char* name, int64_t rows) {
-            return matrices_.floats(concat(block_, name, "_bias"), {config_.experts, rows}, true);
-        };
-        const std::vector<float> both = bias_of(names_.fused.gate_up, 2 * layer.up.shape.rows);
-        std::vector<float> halves[2];
-        for (size_t i = 0; i < both.size(); ++i) halves[i % 2].push_back(both[i]);
-        layer.experts.gate_bias = keeper_.keep(std::move(halves[0]));
-        layer.experts.up_bias = keeper_.keep(std::move(halves[1]));
-        layer.experts.down_bias = keeper_.keep(bias_of(names_.fused.down, config_.hidden));
-    }
-
     void read_shared(LayerWeights& layer, const std::string& prefix) {
-        SharedExpert shared{.activation = config_.activation};
-        const auto has_part = [&](const char* name) { return has(concat(prefix, name, ".weight")); };
-        if (is_fused(prefix, kInputAndOutput)) {
-            read_fused(shared, prefix, kInputAndOutput, 0);
-        } else if (config_.has_shared_expert || has_part(names_.up) || has_part(names_.down)) {
-            read_separate(shared, [&](const char* name, int64_t rows, int64_t cols) {
-                return matrices_.read(concat(prefix, name, ".weight"), 0, rows, cols);
-            });
-        } else {
-            return matrices_.refuse_leftovers(prefix);
-        }
-        const std::string gate = block_ + "shared_expert_gate.weight";
-        if (family_.has(kGatedShared)) shared.output_gate = matrices_.read(gate, 0, 1, config_.hidden);
-        layer.shared = shared;
-        matrices_.refuse_leftovers(prefix);
+        layer.shared = experts_.read_shared(prefix, config_.has_shared_expert);
+        if (!layer.shared) return;
+        layer.shared->activation = config_.activation_of(number_, true);
+        if (family_.has(kGatedShared))
+            layer.shared->output_gate = matrices_.read(block_ + "shared_expert_gate.weight", 0, 1, config_.hidden);
+    }
+
+    RmsNorm read_norm(const std::string& name, int64_t cols) {
+        return {keeper_.keep_decoded(matrices_.float_tensor(name, {cols})), config_.norm_epsilon};
+    }
+
+    /// Under Nemotron's names, or Kimi's.
+    LatentProjections read_latent() {
+        const bool numbered = family_.has(kSquaredReluOnly);
+        const std::string into = block_ + (numbered ? "fc1_latent_proj.weight" : "routed_expert_down_proj.weight");
+        const std::string out_of = block_ + (numbered ? "fc2_latent_proj.weight" : "routed_expert_up_proj.weight");
+        LatentProjections latent{matrices_.read(into, 0, config_.expert_width, config_.hidden),
+                                 matrices_.read(out_of, 0, config_.hidden, config_.expert_width)};
+        if (config_.has_latent_norm)
+            latent.norm = read_norm(block_ + "routed_expert_norm.weight", config_.expert_width);
+        return latent;
+    }
+
+    void read_branch(LayerWeights& layer) {
+        layer.input_norm = read_norm(block_ + "pre_feedforward_layernorm_2.weight", config_.hidden);
+        layer.router = with_column_scales(layer.router,
+                                          matrices_.floats(block_ + "router.scale", {config_.hidden}, true), keeper_);
+        layer.routing_scales =
+            keeper_.keep(matrices_.floats(block_ + "router.per_expert_scale", {config_.experts}, true));
     }
 
     const Config& config_;
@@ -138,43 +104,70 @@ class LayerReader {
     const TensorNames& names_;
     std::string prefix_;
     std::string block_;
-    LayerKind kind_;
+    int number_;
     Keeper keeper_;
     MatrixReader matrices_;
+    ExpertReader experts_;
 };
 
-/// The router's name tells which of a family's two sets of names a folder has.
+/// The router's name tells which of a family's two sets of names a folder has, or else its bias's does.
 const TensorNames* names_in_use(const Family& family, const Tensors& tensors) {
-    const TensorNames* in_memory = family.names->in_memory;
-    if (in_memory == nullptr) return family.names;
-    const std::string router = concat(".", in_memory->block, in_memory->router, ".weight");
-    const bool renamed = std::ranges::any_of(tensors, [&](const auto& named) { return named.first.ends_with(router); });
-    return renamed ? in_memory : family.names;
+    const TensorNames *usual = family.names, *other = usual->other;
+    if (other == nullptr) return usual;
+    const auto router_of = [](const TensorNames* names) { return concat(".", names->block, names->router, ".weight"); };
+    const std::string mark =
+        router_of(other) != router_of(usual) ? router_of(other) : concat(".", other->block, other->selection_bias);
+    return std::ranges::any_of(tensors, [&](const auto& named) { return named.first.ends_with(mark); }) ? other : usual;
+}
+
+/// Text models, multimodal ones and bare backbones put these before their layers, and some tools repeat one.
+std::set<std::string> layer_prefixes(const Tensors& tensors) {
+    constexpr std::string_view kWrappers[] = {"model.", "language_model.", "backbone.", "thinker."};
+    std::set<std::string> prefixes;
+    for (const auto& [name, tensor] : tensors) {
+        std::string_view rest = name;
+        for (size_t before = 0; std::exchange(before, rest.size()) != rest.size();) {
+            for (const std::string_view wrapper : kWrappers)
+                rest.remove_prefix(rest.starts_with(wrapper) ? wrapper.size() : 0);
+        }
+        if (rest.starts_with("layers.")) prefixes.insert(name.substr(0, name.size() - rest.size() + 7));
+    }
+    return prefixes;
 }
 
 class Layers : public LayerSource {
   public:
-    explicit Layers(const std::filesystem::path& folder) : config_(folder) {
+    Layers(const std::filesystem::path& folder, Scope wanted) : config_(folder, wanted) {
+        scope = wanted;
         family = config_.family;
+        architecture = config_.type;
         tensors_ = open_shards(folder, config_.weights_file, files);
         for (const auto& [name, tensor] : tensors_) {
             if (name.find(".numa.") == name.npos) continue;
             tensor.refuse("is from ktransformers' conversion for AMX, whose layout is its own; ",
                           "open the checkpoint that it was made from, which moeq needs no conversion of");
         }
-        names_ = names_in_use(*family, tensors_);
-        for (const char* prefix : kLayerPrefixes) {
-            if (numbers.empty()) find_layers(prefix);
+        check_rotated_names();
+        names_ = *names_in_use(*family, tensors_);
+        for (const std::string& candidate : layer_prefixes(tensors_)) {
+            if (numbers.empty()) find_layers(candidate);
         }
+        if (family == &kUnknownFamily) return;
         if (numbers.empty())
             fail(Status::bad_file, printable(folder.native()), ": has no expert tensors of ", family->name);
         check_layer_count(folder);
     }
 
     LayerWeights read(int number, Depth depth) const override {
-        return LayerReader(tensors_, config_, *names_, concat(prefix_, number, "."), config_.layers[number],
-                           Keeper(*this, depth))
-            .read();
+        try {
+            return LayerReader(tensors_, config_, names_, concat(prefix, number, "."), number, Keeper(*this, depth))
+                .read(scope);
+        } catch (const Error& error) {
+            // Such a family may mean something else by the same names.
+            if (family == &kUnknownFamily && error.status() == Status::bad_file)
+                fail(Status::unsupported, error.what());
+            throw;
+        }
     }
 
     std::vector<std::string> tensor_names() const override {
@@ -193,54 +186,84 @@ class Layers : public LayerSource {
     std::optional<Weights> tensor(const std::string& name) const override {
         const Keeper keeper(*this, Depth::whole);
         MatrixReader matrices(tensors_, config_, keeper);
+        if (auto saved = matrices.read_saved(name)) return saved;
         if (!matrices.has_part_of(name)) return std::nullopt;
         return matrices.read_alone(name);
     }
 
   private:
+    void check_rotated_names() const {
+        const Keeper keeper(*this, Depth::headers);
+        const MatrixReader matrices(tensors_, config_, keeper);
+        config_.rotation.check_names([&](std::string name) {
+            if (const Tensor* codes = matrices.codes_of(name)) return codes->shape.size() >= 2;
+            const size_t experts = name.find(".experts.");
+            if (experts == name.npos || !name.ends_with(".weight")) return false;
+            return matrices.has_part_of(name.substr(0, name.size() - 7)) ||
+                   matrices.has_part_of(name.insert(experts + 9, "0."));
+        });
+    }
+
+    /// Whether a tensor is of a layer's experts or router. `rest` follows the layer's number.
+    bool marks_layer(std::string_view rest) {
+        if (family == &kUnknownFamily && !found_block_) {
+            const size_t end = std::min(rest.find(".experts."), rest.find(".switch_mlp."));
+            if (end == rest.npos) return false;
+            names_.block = found_block_.emplace(rest.substr(1, end)).c_str();
+        }
+        if (!rest.starts_with('.') || !rest.substr(1).starts_with(names_.block)) return false;
+        rest.remove_prefix(1 + std::strlen(names_.block));
+        return rest.starts_with("experts.") || rest.starts_with("switch_mlp.") ||
+               (family != &kUnknownFamily && rest.starts_with(concat(names_.router, ".")));
+    }
+
     /// Layers past the count predict further tokens, and are no part of the model's own pass.
-    void find_layers(const std::string& prefix) {
-        const TensorNames& names = *names_;
-        const std::string marks[] = {concat(".", names.block, names.router, "."), concat(".", names.block, "experts.")};
+    void find_layers(const std::string& start) {
         std::set<int> found;
-        for (auto at = tensors_.lower_bound(prefix); at != tensors_.end() && at->first.starts_with(prefix); ++at) {
+        for (auto at = tensors_.lower_bound(start); at != tensors_.end() && at->first.starts_with(start); ++at) {
             const std::string& name = at->first;
             int number = -1;
             const std::string_view rest(
-                std::from_chars(name.data() + prefix.size(), name.data() + name.size(), number).ptr);
-            const bool marked = rest.starts_with(marks[0]) || rest.starts_with(marks[1]);
-            if (marked && number >= 0 && number < std::ssize(config_.layers)) found.insert(number);
+                std::from_chars(name.data() + start.size(), name.data() + name.size(), number).ptr);
+            if (number >= 0 && number < std::ssize(config_.layers) && !found.contains(number) && marks_layer(rest))
+                found.insert(number);
         }
         numbers.assign(found.begin(), found.end());
-        prefix_ = prefix;
+        prefix = start;
     }
 
     /// A layer has experts, or is dense by the config or by its own tensors. Otherwise a shard is missing.
     void check_layer_count(const std::filesystem::path& folder) const {
+        constexpr const char* kDense[] = {"mlp.down_proj.", "feed_forward.down_proj.", "feed_forward.w2.",
+                                          "mixer.down_proj.", "ffn.w2."};
         for (int number = 0; number < std::ssize(config_.layers); ++number) {
-            const std::string block = concat(prefix_, number, ".", names_->block);
-            const std::string dense = block + "down_proj.";
-            const auto next = tensors_.lower_bound(dense);
+            const auto has = [&](const char* module) {
+                const std::string start = concat(prefix, number, ".", module);
+                const auto next = tensors_.lower_bound(start);
+                return next != tensors_.end() && next->first.starts_with(start);
+            };
             if (config_.layers[number] == LayerKind::dense || std::ranges::binary_search(numbers, number) ||
-                (next != tensors_.end() && next->first.starts_with(dense))) {
+                (!family->has(kBranch) && std::ranges::any_of(kDense, has))) {
                 continue;
             }
             fail(Status::bad_file, printable(folder.native()), ": lacks layer ", number, " of the config's ",
-                 config_.layers.size(), ": it has no tensor ", quote(concat(block, names_->router, ".weight")),
+                 config_.layers.size(), ": it has no tensor ",
+                 quote(concat(prefix, number, ".", names_.block, names_.router, ".weight")),
                  ", so a shard may be missing");
         }
     }
 
     Config config_;
     Tensors tensors_;
-    const TensorNames* names_;
-    std::string prefix_;
+    TensorNames names_ = kPlainNames;
+    /// Of an unknown family.
+    std::optional<std::string> found_block_;
 };
 
 }  // namespace
 
-std::unique_ptr<LayerSource> open_folder(const std::filesystem::path& folder) {
-    return std::make_unique<Layers>(folder);
+std::unique_ptr<LayerSource> open_folder(const std::filesystem::path& folder, Scope scope) {
+    return std::make_unique<Layers>(folder, scope);
 }
 
 }  // namespace moeq::hf

@@ -14,11 +14,11 @@ void check_present(const Tensor& tensor) {
     if (tensor.absent()) tensor.file->reject("has no tensor ", quote(tensor.name), ", which the index names");
 }
 
-/// A single matrix is widened to f32, and experts are too many for that.
+/// A single matrix is decoded to f32, and experts are too many for that.
 void require_kernels(int odd_bits, const Tensor& codes) {
     if (odd_bits != 0) {
-        codes.refuse("has ", odd_bits, " bits for a weight, and moeq runs experts of 4, in rows of whole words; ",
-                     "use the model's FP8, FP4, int4 or GGUF release");
+        codes.refuse("has ", odd_bits, " bits for a weight, and groups or rows that moeq cannot run experts in; ",
+                     "use another release of the model");
     }
 }
 
@@ -69,6 +69,19 @@ const Tensor* MatrixReader::codes_of(const std::string& name) const {
     return nullptr;
 }
 
+bool MatrixReader::has_prefix(const std::string& start) const {
+    const auto next = tensors_.lower_bound(start);
+    return next != tensors_.end() && next->first.starts_with(start);
+}
+
+/// A manifest may name a bank as llama.cpp stacks it, without the experts' numbers.
+bool MatrixReader::is_rotated(const std::string& name) const {
+    const size_t experts = name.find(".experts.");
+    const size_t end = experts == name.npos ? name.npos : name.find_first_not_of("0123456789", experts + 9);
+    return config_.rotation.rotates(name) || config_.rotation.rotates(name + ".weight") ||
+           (end != name.npos && config_.rotation.rotates(name.substr(0, experts + 8) + name.substr(end)));
+}
+
 bool MatrixReader::has_part_of(const std::string& name) const {
     return codes_of(name) != nullptr || tensors_.contains(sibling(name, "scales")) ||
            tensors_.contains(name + "_scale");
@@ -97,13 +110,15 @@ const Tensor& MatrixReader::take_scales(const std::string& name, const Tensor& c
 }
 
 std::vector<float> MatrixReader::floats(const std::string& name, const Sizes& shape, bool required) {
-    if (!required && !tensors_.contains(name)) return {};
+    return required || tensors_.contains(name) ? keeper_.decode(float_tensor(name, shape)) : std::vector<float>();
+}
+
+Weights MatrixReader::float_tensor(const std::string& name, const Sizes& shape) {
     const Tensor& tensor = take(name);
     tensor.expect(shape);
     if (tensor.dtype != "F32" && tensor.dtype != "F16" && tensor.dtype != "BF16")
         tensor.refuse("is ", quote(tensor.dtype));
-    return keeper_.decode(
-        {.format = tensor.dtype, .shape = {1, tensor.elements() / shape.back(), shape.back()}, .data = tensor.data});
+    return {.format = tensor.dtype, .shape = {1, tensor.elements() / shape.back(), shape.back()}, .data = tensor.data};
 }
 
 /// ModelOpt folds some of them into the operator before, and does the same in every layer.
@@ -135,8 +150,11 @@ std::vector<float> MatrixReader::per_expert(const Tensor& tensor, int64_t expert
     return values;
 }
 
-void MatrixReader::read_fp8(const std::string& name, Parts& parts) {
+/// FP8 or int8.
+void MatrixReader::read_scaled_bytes(const std::string& name, Parts& parts) {
     Weights& weights = parts.weights;
+    const bool is_int8 = codes_of(name)->dtype == "I8";
+    const char* in_blocks = is_int8 ? "int8" : "fp8_block";
     const Tensor& scales = take_scales(name, *codes_of(name));
     const bool transposed = weights.layout == Layout::columns;
     const auto fits = [&](const char* format, BlockShape block) {
@@ -145,22 +163,31 @@ void MatrixReader::read_fp8(const std::string& name, Parts& parts) {
         const auto [experts, rows, cols] = scale_shape(weights);
         return scales.has_shape(transposed ? Sizes{experts, cols, rows} : Sizes{experts, rows, cols});
     };
-    if (size_of(scales.scale_type()) == 1 && fits("mxfp8", {})) return attach_scales(weights, scales, transposed);
+    if (!is_int8 && size_of(scales.scale_type()) == 1 && fits("mxfp8", {}))
+        return attach_scales(weights, scales, transposed);
     BlockShape block;
     for (const Scheme& scheme : config_.quantization.schemes) {
+        if (is_int8 && scheme.group_size > 0 && fits("int8", {1, scheme.group_size}))
+            return attach_scales(weights, scales, transposed);
         if (scheme.block_rows == 0) continue;
         block = {scheme.block_rows, scheme.block_cols};
-        if (fits("fp8_block", block)) return attach_scales(weights, scales, transposed);
+        if (fits(in_blocks, block)) return attach_scales(weights, scales, transposed);
     }
     const bool is_given = block.rows != 0;
     if (!is_given) block = {128, 128};
-    if ((!is_given && fits("fp8_block", block)) || fits("fp8_channel", {}))
+    const auto [experts, rows, cols] = weights.shape;
+    // transformers gives fused gate and up a scale each.
+    const bool by_halves = name.ends_with("gate_up_proj") && rows % 2 == 0 && !transposed;
+    if ((!is_given && fits(in_blocks, block)) || fits(is_int8 ? "int8" : "fp8_channel", {}) ||
+        (by_halves && fits(in_blocks, {rows / 2, cols})) || (is_int8 && fits("int8", {rows, cols}))) {
         return attach_scales(weights, scales, transposed);
-    if (scales.elements() != 1 && !scales.has_shape({weights.shape.experts})) {
+    }
+    if (is_int8 || (scales.elements() != 1 && !scales.has_shape({experts}))) {
         scales.reject("has shape ", spell(scales.shape), ", which is not a scale for each matrix, row or block of ",
                       block.rows, " x ", block.cols);
     }
     weights.format = "f8_e4m3";
+    weights.block = {};
     parts.expert_scales = per_expert(scales, weights.shape.experts);
 }
 
@@ -180,15 +207,19 @@ void MatrixReader::read_fp4(const std::string& name, const Tensor& codes, Parts&
     for (float& scale : parts.expert_scales) scale = divides ? 1 / scale : scale;
 }
 
+int64_t MatrixReader::rows_of(const std::string& name, bool stacked, bool transposed) {
+    const Tensor& codes = take_codes(name);
+    const bool gptq_or_awq = codes.name.ends_with("qweight");
+    const size_t axis = (stacked ? 1 : 0) + (transposed || gptq_or_awq ? 1 : 0);
+    if (codes.shape.size() <= axis || codes.data.empty()) codes.reject("has shape ", spell(codes.shape));
+    return codes.shape[axis] * (gptq_or_awq && config_.quantization.method == "awq" ? 8 : 1);
+}
+
 MatrixReader::Parts MatrixReader::read_parts(const std::string& name, int64_t experts, int64_t rows, int64_t cols,
                                              bool transposed) {
     const Tensor& codes = take_codes(name);
     const bool gptq_or_awq = codes.name.ends_with("qweight");
-    const size_t row_axis = (experts != 0 ? 1 : 0) + (transposed || gptq_or_awq ? 1 : 0);
-    if (rows == kAny) {
-        if (codes.shape.size() <= row_axis || codes.data.empty()) codes.reject("has shape ", spell(codes.shape));
-        rows = codes.shape[row_axis] * (gptq_or_awq && config_.quantization.method == "awq" ? 8 : 1);
-    }
+    if (rows == kAny) rows = rows_of(name, experts != 0, transposed);
     experts = std::max<int64_t>(experts, 1);
     Parts parts{{.shape = {experts, rows, cols},
                  .data = codes.data,
@@ -201,12 +232,18 @@ MatrixReader::Parts MatrixReader::read_parts(const std::string& name, int64_t ex
     }
 
     const std::string& dtype = codes.dtype;
+    const Sizes stored = transposed ? Sizes{experts, cols, rows} : Sizes{experts, rows, cols};
     const bool bytes = dtype == "U8" || dtype == "I8";
     if (gptq_or_awq) {
         read_gptq_or_awq(name, codes, parts);
-    } else if (dtype == "F32" || dtype == "F16" || dtype == "BF16" || dtype == "F8_E4M3") {
-        codes.expect(transposed ? Sizes{experts, cols, rows} : Sizes{experts, rows, cols});
-        dtype == "F8_E4M3" ? read_fp8(name, parts) : void(parts.weights.format = dtype);
+    } else if (dtype == "F32" || dtype == "F16" || dtype == "BF16") {
+        codes.expect(stored);
+        parts.weights.format = dtype;
+    } else if (dtype == "F8_E4M3" || (dtype == "I8" && codes.has_shape(stored) && !transposed)) {
+        codes.expect(stored);
+        read_scaled_bytes(name, parts);
+    } else if (dtype == "U32") {
+        read_mlx(name, codes, parts);
     } else if (dtype == "I32" && codes.name.ends_with("_packed")) {
         read_packed(name, codes, parts);
     } else if (dtype == "F4" || (bytes && !codes.has_shape({experts, rows, cols}))) {
@@ -214,17 +251,19 @@ MatrixReader::Parts MatrixReader::read_parts(const std::string& name, int64_t ex
         codes.expect(by_blocks ? Sizes{experts, rows, cols / 32, 16} : Sizes{experts, rows, bytes ? cols / 2 : cols});
         read_fp4(name, codes, parts);
     } else {
-        codes.refuse("holds ", bytes ? "8-bit integers" : quote(dtype), ", which moeq cannot run; ",
-                     "use the model's FP8, FP4, int4 or GGUF release");
+        codes.refuse("holds ", quote(dtype), " of shape ", spell(codes.shape), ", which moeq cannot run; ",
+                     "use another release of the model");
     }
-    if (parts.odd_bits == 0 && std::ranges::all_of(parts.zero_points, [](uint8_t zero) { return zero == kUsualZero; }))
-        parts.zero_points.clear();
+    if (parts.odd_bits != 0) widen(parts);
+    const auto is_usual = [&](uint8_t zero) { return zero == parts.weights.format.info().side_scales.usual_zero; };
+    if (parts.odd_bits == 0 && std::ranges::all_of(parts.zero_points, is_usual)) parts.zero_points.clear();
     return parts;
 }
 
 Weights MatrixReader::finish(Parts parts, const Tensor& codes) const {
-    if (parts.odd_bits != 0) widen(parts);
+    if (parts.odd_bits != 0) decode_to_floats(parts);
     Weights& weights = parts.weights;
+    if (!parts.biases.empty()) weights.biases = keeper_.keep(std::move(parts.biases));
     weights.input_scales = keeper_.keep(std::move(parts.input_scales));
     weights.expert_scales = keeper_.keep(std::move(parts.expert_scales));
     weights.zero_points = keeper_.keep(std::move(parts.zero_points));
@@ -236,29 +275,39 @@ Weights MatrixReader::finish(Parts parts, const Tensor& codes) const {
 Weights MatrixReader::read(const std::string& name, int64_t experts, int64_t rows, int64_t cols, bool transposed) {
     Parts parts = read_parts(name, experts, rows, cols, transposed);
     if (experts != 0) require_kernels(parts.odd_bits, *codes_of(name));
-    return finish(std::move(parts), *codes_of(name));
+    Weights weights = finish(std::move(parts), *codes_of(name));
+    if (is_rotated(name)) {
+        if (transposed) codes_of(name)->refuse("is rotated along its outputs");
+        config_.rotation.apply(weights, name, keeper_);
+    }
+    return weights;
 }
 
 Weights MatrixReader::read_alone(const std::string& name) {
     const Tensor& codes = take_codes(name);
     if (codes.shape.size() != 2 || codes.data.empty())
         codes.refuse("has shape ", spell(codes.shape), ", and is not one matrix");
-    const int64_t in_byte = codes.dtype == "U8" || codes.dtype == "I8" ? 2 : 1;
-    Weights weights =
-        read(name, 0, kAny, codes.dtype == "I32" ? cols_of_integers(name, codes) : codes.shape[1] * in_byte);
+    int64_t cols = codes.shape[1];
+    // Signed bytes are FP4 only under DeepSeek-V4's quant_method, or with a byte for a scale.
+    const bool is_int8 = codes.dtype == "I8" && config_.quantization.method != "fp8" &&
+                         size_of(take_scales(name, codes).scale_type()) > 1;
+    if (codes.dtype == "U8" || (codes.dtype == "I8" && !is_int8)) cols *= 2;
+    if (codes.dtype == "I32" || codes.dtype == "U32") cols = cols_of_integers(name, codes);
+    Weights weights = read(name, 0, kAny, cols);
     ledger_.for_each_leftover(tensors_, sibling(name, ""), [&](std::string_view other, const Tensor& tensor) {
         if (!stands_beside_matrix(other) && !is_void(tensor)) refuse_tensor(*tensor.file, other, "matrix");
     });
     return weights;
 }
 
-Weights MatrixReader::read_each(const std::string& prefix, const std::string& suffix, int64_t rows, int64_t cols) {
+Weights MatrixReader::read_each(const std::string& prefix, const std::string& suffix, int64_t experts, int64_t rows,
+                                int64_t cols) {
     const auto name_of = [&](int64_t expert) { return prefix + std::to_string(expert) + suffix; };
     const Weights first = read_parts(name_of(0), 0, rows, cols, false).weights;
     Parts bank{first};
-    bank.weights.shape.experts = config_.experts;
-    bank.weights.data = bank.weights.scales.data = {};
-    for (int64_t e = 0; e < config_.experts; ++e) {
+    bank.weights.shape.experts = experts;
+    bank.weights.data = bank.weights.scales.data = bank.weights.biases = {};
+    for (int64_t e = 0; e < experts; ++e) {
         const Parts one = read_parts(name_of(e), 0, first.shape.rows, cols, false);
         const Weights& w = one.weights;
         require_kernels(one.odd_bits, *codes_of(name_of(e)));
@@ -268,7 +317,8 @@ Weights MatrixReader::read_each(const std::string& prefix, const std::string& su
             if (ledger_.used(own) != ledger_.used(firsts)) take(ledger_.used(own) ? firsts : own);
         }
         if (w.format != first.format || w.layout != first.layout || w.block != first.block ||
-            w.scales.type != first.scales.type) {
+            w.scales.type != first.scales.type || w.biases.size() != first.biases.size() ||
+            is_rotated(name_of(e)) != is_rotated(name_of(0))) {
             codes_of(name_of(e))
                 ->refuse("is ", w.format.name(), ", and is not stored as the first expert's ", first.format.name(),
                          " is");
@@ -276,12 +326,16 @@ Weights MatrixReader::read_each(const std::string& prefix, const std::string& su
         bank.weights.expert_data.push_back(w.data);
         if (!w.scales.empty()) bank.weights.scales.expert_data.push_back(w.scales.data);
         bank.input_scales.insert(bank.input_scales.end(), one.input_scales.begin(), one.input_scales.end());
+        bank.biases.insert(bank.biases.end(), w.biases.begin(), w.biases.end());
         append(bank.expert_scales, one.expert_scales, e, [] { return std::vector<float>{1}; });
-        append(bank.zero_points, one.zero_points, e,
-               [&] { return std::vector(w.shape.rows * scale_shape(w).cols, kUsualZero); });
+        append(bank.zero_points, one.zero_points, e, [&] {
+            return std::vector<uint8_t>(w.shape.rows * scale_shape(w).cols, w.format.info().side_scales.usual_zero);
+        });
         append(bank.group_index, one.group_index, e, [&] { return groups_in_order(w); });
     }
-    return finish(std::move(bank), *codes_of(name_of(0)));
+    Weights weights = finish(std::move(bank), *codes_of(name_of(0)));
+    if (is_rotated(name_of(0))) config_.rotation.apply(weights, name_of(0), keeper_);
+    return weights;
 }
 
 bool MatrixReader::is_void(const Tensor& tensor) const {

@@ -20,9 +20,18 @@ class MatrixReader {
     /// A matrix of any shape. All else in its module must be harmless.
     Weights read_alone(const std::string& name);
     /// The weights `prefix` E `suffix` for each expert E, as one bank.
-    Weights read_each(const std::string& prefix, const std::string& suffix, int64_t rows, int64_t cols);
+    Weights read_each(const std::string& prefix, const std::string& suffix, int64_t experts, int64_t rows,
+                      int64_t cols);
+    /// A bank of a folder that moeq saved, such as "model.layers.0.mlp.experts.up". Nothing if there is none.
+    std::optional<Weights> read_saved(const std::string& name);
+    /// The rows of the weight `name`, which is one matrix, or a bank if it is `stacked`.
+    int64_t rows_of(const std::string& name, bool stacked, bool transposed = false);
+    /// Whether any tensor's name starts so.
+    bool has_prefix(const std::string& start) const;
     /// Empty if the tensor is absent and not required.
     std::vector<float> floats(const std::string& name, const Sizes& shape, bool required);
+
+    Weights float_tensor(const std::string& name, const Sizes& shape);
 
     /// These mark the tensor as used.
     const Tensor* find(const std::string& name);
@@ -31,8 +40,6 @@ class MatrixReader {
     void refuse_leftovers(const std::string& prefix) const;
 
   private:
-    static constexpr uint8_t kUsualZero = 8;
-
     /// Weights, and what had to be converted for them.
     struct Parts {
         Weights weights;
@@ -40,7 +47,8 @@ class MatrixReader {
         std::vector<uint8_t> zero_points = {};
         std::vector<int32_t> group_index = {};
         std::vector<float> input_scales = {};
-        /// Of integers that `weights` describes as int4, and which are not.
+        std::vector<std::byte> biases = {};
+        /// Of integers that are stored in a way that `weights` cannot describe.
         int odd_bits = 0;
     };
 
@@ -52,7 +60,8 @@ class MatrixReader {
 
     Parts read_parts(const std::string& name, int64_t experts, int64_t rows, int64_t cols, bool transposed);
     Weights finish(Parts parts, const Tensor& codes) const;
-    void read_fp8(const std::string& name, Parts& parts);
+    bool is_rotated(const std::string& name) const;
+    void read_scaled_bytes(const std::string& name, Parts& parts);
     void read_fp4(const std::string& name, const Tensor& codes, Parts& parts);
     const Tensor& take_scales(const std::string& name, const Tensor& codes);
     std::vector<float> per_expert(const Tensor& tensor, int64_t experts) const;
@@ -65,7 +74,9 @@ class MatrixReader {
     void read_packed(const std::string& name, const Tensor& codes, Parts& parts);
     void read_gptq_or_awq(const std::string& name, const Tensor& codes, Parts& parts);
     void read_groups(const Tensor& scales, const std::string& index_name, int bits, Parts& parts);
+    void read_mlx(const std::string& name, const Tensor& codes, Parts& parts);
     void widen(Parts& parts) const;
+    void decode_to_floats(Parts& parts) const;
 
     const Tensors& tensors_;
     const Config& config_;

@@ -20,6 +20,10 @@ constexpr Word kMethods[] = {{"fp8"},
                              {"gptq"},
                              {"awq"},
                              {"quark"},
+                             {"auto-round"},
+                             {"w8a8_int8"},
+                             {"blockwise_int8"},
+                             {"moeq"},
                              {"compressed-tensors"},
                              {"compressed_tensors"},
                              {"modelopt"},
@@ -44,6 +48,7 @@ void check_word(const Section& section, const char* key, std::span<const Word> w
 void check_words(const Section& section) {
     check_word(section, "strategy", kStrategies);
     check_word(section, "type", kTypes);
+    check_word(section, "mode", {{{"affine"}, {"mxfp4"}, {"nvfp4"}, {"mxfp8"}}});
     check_word(section, "pack_dtype", {{{"int32"}}});
     check_word(section, "pack_method", {{{"reorder"}, {"order"}}});  // of Quark's int4, whose tensors are refused
     check_word(section, "weight_format", {{{"real_quantized"}}});
@@ -80,7 +85,31 @@ Scheme read_scheme(const Section& section, const Scheme& outer) {
     return scheme;
 }
 
+/// AutoRound writes other quantizers' tensors.
+void read_auto_round(const Section& section, Quantization& found) {
+    struct Packing {
+        const char *name, *method, *packing;
+    };
+    constexpr Packing kPackings[] = {{"auto_round:auto_gptq", "gptq", "gptq"},
+                                     {"auto_round:gptq", "gptq", "gptq"},
+                                     {"auto_round", "gptq", "gptq_v2"},
+                                     {"auto_round:gptqmodel", "gptq", "gptq_v2"},
+                                     {"auto_round:auto_awq", "awq", "gemm"},
+                                     {"auto_round:awq", "awq", "gemm"},
+                                     {"auto_round:llm_compressor", "compressed-tensors", ""}};
+    const char* key = section.first_of({"packing_format", "backend"});  // which its first versions wrote
+    const Packing& packing = section.known(kPackings, key, section.text(key).value_or(""));
+    found.method = packing.method;
+    found.packing = packing.packing;
+}
+
 void read_packing(const Section& section, Quantization& found) {
+    if (found.method == "auto-round") return read_auto_round(section, found);
+    if (found.method == kOwnMethod && section.integer("version") != kOwnVersion) {
+        section.file().refuse("was saved by another moeq: this one reads version ", kOwnVersion, " of its folders");
+    }
+    if (found.method == "gptq" || found.method == "awq")
+        section.find("packing_format");  // AutoRound's note beside their own keys
     if (found.method != "gptq" && found.method != "awq") {
         if (!found.method.empty()) check_word(section, "format", kFormats);
         for (const char* key : {"format", "version", "checkpoint_format"}) section.find(key);
@@ -143,6 +172,13 @@ Scheme read_section(const Section& section, const Scheme& outer, Quantization& f
         const bool is_pattern = name.find_first_of("*+?^$()[]{}|\\") != name.npos;
         (is_pattern ? found.targets.patterns[".*" + name] : found.targets.names[name]) =
             read_section(one, scheme, found);
+    });
+    // MLX has no quant_method, and its modules are keys beside the others.
+    section.for_each_unread([&](const std::string& key, const Json& value) {
+        if (!found.method.empty() || scheme.bits == 0 || (key.find('.') == key.npos && key != "lm_head")) return;
+        if (value.is_boolean()) section.find(key.c_str());
+        if (const auto one = value.is_object() ? section.section(key.c_str()) : std::nullopt)
+            found.targets.names[key] = read_section(*one, scheme, found);
     });
     // NOLINTEND(misc-no-recursion)
     section.for_each_unread([&](const std::string& key, const Json& /*value*/) {
@@ -209,6 +245,11 @@ std::optional<bool> Quantization::symmetric(const std::string& module, int64_t b
 
 bool Quantization::reordered(const std::string& module, int64_t bits) const {
     return common(schemes_of(module, bits), &Scheme::reordered) == true;
+}
+
+Scheme Quantization::mlx_scheme(const std::string& module) const {
+    if (const auto named = targets.names.find(module); named != targets.names.end()) return named->second;
+    return targets.others.size() == 1 ? *targets.others.begin() : Scheme();
 }
 
 std::set<int64_t> Quantization::widths() const {

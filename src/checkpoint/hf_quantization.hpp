@@ -13,6 +13,10 @@ namespace moeq::hf {
 
 class Section;
 
+/// The quant_method of folders that moeq saved, and the newest version of them.
+inline constexpr std::string_view kOwnMethod = "moeq";
+inline constexpr int64_t kOwnVersion = 1;
+
 /// How some of a model's matrices are quantized. A matrix's tensors choose among the schemes, and its name does
 /// where they cannot.
 struct Scheme {
@@ -50,6 +54,8 @@ struct Quantization {
     /// Of the module, such as "model.layers.0.self_attn.o_proj". Nothing if the config does not tell.
     std::optional<bool> symmetric(const std::string& module, int64_t bits) const;
     bool reordered(const std::string& module, int64_t bits) const;
+    /// MLX's config has a scheme for the whole model, and may have one under a module's name.
+    Scheme mlx_scheme(const std::string& module) const;
     /// Those that the schemes name.
     std::set<int64_t> widths() const;
 

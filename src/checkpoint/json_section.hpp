@@ -37,15 +37,22 @@ class Section {
     }
     const Json* list(const char* key) const { return checked(key, &Json::is_array, "a list"); }
 
-    /// The first of the keys that is there.
+    /// The first of the keys that is there, or else the first.
+    const char* first_of(std::initializer_list<const char*> keys) const {
+        const auto* found = std::ranges::find_if(keys, [&](const char* key) { return find(key) != nullptr; });
+        return found != keys.end() ? *found : *keys.begin();
+    }
+    /// Under any of the keys. Hunyuan repeats it for each layer.
     int count(std::initializer_list<const char*> keys, int64_t most) const {
-        for (const char* key : keys) {
-            const std::optional<int64_t> value = integer(key);
-            if (!value) continue;
-            if (*value < 1 || *value > most) file_->reject(key, " is ", *value, ", and must be from 1 to ", most);
-            return static_cast<int>(*value);
-        }
-        file_->reject("has no ", *keys.begin());
+        const char* key = first_of(keys);
+        const Json* all = find(key);
+        if (all == nullptr) file_->reject("has no ", key);
+        const bool repeated = all->is_array() && !all->empty() && all->front().is_number_integer();
+        if (repeated && std::ranges::count(*all, all->front()) != std::ssize(*all))
+            file_->refuse(key, " differs from layer to layer");
+        const int64_t value = repeated ? all->front().get<int64_t>() : integer(key).value_or(0);
+        if (value < 1 || value > most) file_->reject(key, " is ", value, ", and must be from 1 to ", most);
+        return static_cast<int>(value);
     }
     std::optional<BlockShape> block(const char* key) const {
         const Json* sides = find(key);

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "checkpoint/rotation.hpp"
 #include "support/names.hpp"
 
 namespace moeq {
@@ -11,12 +12,15 @@ namespace {
 // clang-format off
 constexpr std::string_view kHarmlessTensors[] = {
     // For rounding activations, which moeq scales as they come
-    "*.input_scale", "*.input_global_scale", "*.input_zero_point", "*.activation_scale", "*.input_scale_2",
+    "*.input_scale", "*.input_global_scale", "*.input_zero_point", "*.activation_scale", "*_proj_activation_scale",
+    "*.input_scale_2",
     "*.input_scale_ub", "*_quantizer._amax",
     // For rounding the KV cache and attention's inputs
     "*.k_scale", "*.v_scale", "*.q_scale", "*.kv_scale", "*.prob_scale", "*.prob_output_scale", "*.k_zero_point",
     "*.v_zero_point", "*.q_zero_point", "*.k_global_scale", "*.v_global_scale", "*.q_global_scale", "*.k_proj.k_bias",
     "*.v_proj.v_bias", "*.k_proj.output_scale", "*.v_proj.output_scale", "*.q_proj.output_scale",
+    // For routing an image's tokens
+    "*.gate.bias_vl", "*.exp_probs_b_vl.bias",
     // Follows from the config
     "*.rotary_emb.inv_freq",
 };
@@ -44,7 +48,7 @@ constexpr std::string_view kHarmlessQuantizationKeys[] = {
     "minmax_lr", "amp", "enable_minmax_tuning", "enable_norm_bias_tuning", "enable_quanted_input",
     "gradient_accumulate_steps", "low_gpu_mem_usage", "cache_block_outputs", "module_name_preceding_first_block",
     "weight_merge_groups", "hessian", "gptaq", "foem", "fallback", "hyb_act", "v2", "v2_alpha", "v2_memory_device",
-    "mock_quantization", "enable_full_range", "train_bs", "n_samples",
+    "mock_quantization", "enable_full_range", "train_bs", "n_samples", "supported_types", "enable_torch_compile",
     // Who wrote the files, and how other programs should run them
     "producer", "provider", "meta", "autoround_version", "model_name_or_path", "model_file_base_name",
     "global_compression_ratio", "quant_mode", "pack_impl", "backend", "use_exllama", "disable_exllama", "exllama_config",
@@ -82,7 +86,7 @@ bool matches(std::string_view name, std::span<const std::string_view> patterns) 
     });
 }
 
-constexpr const char* kRotated = "tells of rotated weights, and moeq cannot undo a rotation";
+constexpr const char* kRotated = "tells of rotated weights, in a way that moeq does not know";
 
 }  // namespace
 
@@ -105,12 +109,14 @@ void check_gguf_key(const MappedFile& file, std::string_view key) {
     const std::string_view group = key.substr(0, key.find('.'));
     const bool of_the_model = group != "general" && group != "tokenizer";
     const bool suspect = matches(name, kOfQuantization) || (of_the_model && matches(name, kOfQuantizationInAFork));
+    if (Rotation::reads_key(key)) return;
     if (matches(name, kOfRotation) || (suspect && !matches(name, kHarmlessGgufKeys))) refuse_key(file, key);
 }
 
 void check_file_name(const std::filesystem::path& path) {
     const std::string name = lower_case(path.filename().native());
-    if (!name.starts_with('.') && matches(name, kOfRotation) && matches(name, kDataFiles))
+    if (!name.starts_with('.') && path.filename() != Rotation::kManifest && matches(name, kOfRotation) &&
+        matches(name, kDataFiles))
         fail(Status::unsupported, printable(path.native()), ": ", kRotated);
 }
 

@@ -1,7 +1,10 @@
 #include "checkpoint/source.hpp"
 
+#include <cmath>
+
 #include "formats/row_layout.hpp"
 #include "formats/side_scales.hpp"
+#include "support/names.hpp"
 
 namespace moeq {
 
@@ -18,6 +21,39 @@ std::vector<float> Keeper::decode(const Weights& tensor) const {
     return values;
 }
 
+std::span<const float> Keeper::keep_decoded(const Weights& tensor) const {
+    std::vector<float> values = decode(tensor);
+    values.resize(tensor.shape.experts * tensor.shape.rows * tensor.shape.cols);
+    return keep(std::move(values));
+}
+
+const Family& find_family(std::span<const Family> families, std::string_view name, Scope scope, const MappedFile& file,
+                          const char* key) {
+    for (const Family& family : families) {
+        if (name == family.name) return family;
+    }
+    if (scope == Scope::experts) return kUnknownFamily;
+    file.refuse(key, " ", quote(name), " is not one of ", list_names(families),
+                "; without its routing, it opens for its experts only, and in moeq.transformers");
+}
+
+Activation situ(float gate_limit, float up_limit) {
+    return {.kind = Activation::Kind::situ,
+            .gate_limit = gate_limit,
+            .up_limit = up_limit > 0 ? up_limit : Activation::kNoLimit};
+}
+
+Weights with_column_scales(const Weights& router, std::span<const float> scales, const Keeper& keeper) {
+    if (!keeper.reads_data()) return router;
+    std::vector<float> values = keeper.decode(router);
+    const float root = std::sqrt(static_cast<float>(scales.size()));
+    for (size_t i = 0; i < values.size(); ++i) values[i] *= scales[i % scales.size()] / root;
+    return {.format = "f32",
+            .shape = router.shape,
+            .data = std::as_bytes(keeper.keep(std::move(values))),
+            .owner = router.owner};
+}
+
 bool normalizes(Norm norm, std::optional<bool> key) {
     if (norm == Norm::always || norm == Norm::never) return norm == Norm::always;
     return key.value_or(norm == Norm::unless_cleared);
@@ -32,7 +68,8 @@ Activation with_limit(Activation activation, const Family& family, float limit) 
 
 Weights half_of(const Weights& fused, int which, bool in_turns) {
     require(fused.shape.rows % 2 == 0, "gate and up have ", fused.shape.rows, " rows between them");
-    require(fused.zero_points.empty() && fused.layout != Layout::awq, "gate and up cannot be fused with zero points");
+    require(GroupOffsets(fused).data.empty() && fused.layout != Layout::awq,
+            "gate and up cannot be fused with zero points");
     const RowLayout layout(fused);
     const int64_t first_row = which * (in_turns ? 1 : fused.shape.rows / 2);
     Weights half = fused;

@@ -9,12 +9,14 @@
 
 #include "checkpoint/families.hpp"
 #include "checkpoint/mapped_file.hpp"
-#include "moeq/layer.hpp"
+#include "moeq/checkpoint.hpp"
 
 namespace moeq {
 
 /// How much of a layer to read. With `headers`, shapes and types are checked, and small tables are left empty.
 enum class Depth { headers, whole };
+
+using Scope = Checkpoint::Scope;
 
 class LayerSource {
   public:
@@ -26,7 +28,11 @@ class LayerSource {
     /// Null likewise.
     virtual const MappedFile* file_of(const std::string& name) const = 0;
 
+    Scope scope = Scope::layers;
     const Family* family = nullptr;
+    std::string architecture;
+    /// Of tensors' names, up to a layer's number.
+    std::string prefix;
     std::vector<MappedFile> files;
     /// Of the blocks that have experts, ascending.
     std::vector<int> numbers;
@@ -47,13 +53,25 @@ class Keeper {
         return *kept;
     }
     void hold(std::shared_ptr<const void> part) const { parts_->push_back(std::move(part)); }
-    /// Every value of a small tensor.
+    /// Every value of a small tensor, or with `Depth::headers` as many zeros.
+    std::span<const float> keep_decoded(const Weights& tensor) const;
+    /// Likewise, but then none.
     std::vector<float> decode(const Weights& tensor) const;
 
   private:
     std::shared_ptr<std::vector<std::shared_ptr<const void>>> parts_;
     Depth depth_;
 };
+
+/// The row of that name. If there is none, it is `kUnknownFamily` or an error, as the scope allows.
+const Family& find_family(std::span<const Family> families, std::string_view name, Scope scope, const MappedFile& file,
+                          const char* key);
+
+/// Kimi K3's activation. An `up_limit` of 0 is none.
+Activation situ(float gate_limit, float up_limit);
+
+/// Gemma 4 scales its router's input by these and by one over the root of their count, which is done here, once.
+Weights with_column_scales(const Weights& router, std::span<const float> scales, const Keeper& keeper);
 
 bool normalizes(Norm norm, std::optional<bool> key);
 

@@ -2,7 +2,7 @@
 //
 //   prepare   a task for each token: quantize it, once for all its experts
 //   gate/up   a task for each run and panel: both products, the activation, and one prepared step of the down input
-//   round     only for a precision that the CPU cannot multiply in, a task for each run of the down input
+//   round     a task for each run of the down input, if that is rotated, or in a precision that the CPU lacks
 //   down      every expert's product, added in the order of the plan: see schedule.hpp
 //
 // A sum has one owner and one order of addition, so the result depends on neither threads nor partitions. All that
@@ -31,6 +31,11 @@ int64_t intermediate_stride(const ExpertLayer& layer) {
     return prepared_stride(layer.down.method(1).arithmetic, layer.down.shape().cols);
 }
 
+/// A rotation spans panels, so the down input waits for it in f32.
+int64_t unrotated_stride(const ExpertLayer& layer) {
+    return layer.down.bank().hadamard_block != 0 ? prepared_stride(kFloat, layer.down.shape().cols) : 0;
+}
+
 RunLimit run_limit(const ExpertLayer& layer) {
     RunLimit limit;
     if (layer.gate) limit.fit(*layer.gate);
@@ -49,6 +54,7 @@ class ExpertsRegion {
           weight_of_row_(weight_of_row),
           inputs_(inputs_of(layer, x, assignment.slots)),
           intermediate_stride_(intermediate_stride(layer)),
+          unrotated_stride_(unrotated_stride(layer)),
           runs_(assignment, run_limit(layer).as_probed(device.probe)),
           up_panels_(layer.up.bank().panels()),
           schedule_(device.team, {x.rows, assignment.slots, up_panels_, layer.down.bank().panels(),
@@ -61,7 +67,8 @@ class ExpertsRegion {
         runs_.cut();
         if (device_.probe.sink) std::memset(down_.input_of(0), 0, assignment_.slots * intermediate_stride_);
         if (schedule_.gate_apart()) std::uninitialized_value_construct_n(half_done_, runs_.size() * up_panels_);
-        const int workers = schedule_.start(runs_.size(), layer_.down.rounding() != Precision::f32);
+        const int workers =
+            schedule_.start(runs_.size(), layer_.down.rounding() != Precision::f32 || unrotated_stride_ != 0);
         watch.lap(&StageTimes::plan);
         for (int64_t wave = 0; wave < schedule_.waves(); ++wave) {
             if (wave != 0) schedule_.start_wave(wave);
@@ -86,13 +93,35 @@ class ExpertsRegion {
         PreparedTokens::Reader& of(bool up) { return up && apart ? second : first; }
     };
 
+    /// Where a run's down input goes, and what converts it on the way.
+    struct Destination {
+        const ArithmeticKernels* kernels;
+        uint8_t* first;
+        int64_t token_stride;
+        int64_t step_stride;
+
+        uint8_t* at(int token, int64_t step) const { return first + token * token_stride + step * step_stride; }
+    };
+
+    Destination down_input(const Run& run) const {
+        const Method& down = layer_.down.method(run.count);
+        const int64_t step_bytes = kStepBytes[down.arithmetic];
+        if (down.stacked) return {down.rows, down_.input_of(run.first_row), step_bytes, step_bytes * run.count};
+        return {down.rows, down_.input_of(run.first_row), intermediate_stride_, step_bytes};
+    }
+    Destination unrotated(const Run& run) const {
+        return {layer_.down.path().arithmetics[kFloat], unrotated_ + run.first_row * unrotated_stride_,
+                unrotated_stride_, kStepBytes[kFloat]};
+    }
+
     void carve(Carver& carver) {
-        inputs_.carve(carver, device_.threads * (inputs_.has_input_scales() ? 2 : 1), runs_.longest());
+        inputs_.carve(carver, device_.threads * (inputs_.converts_by_run() ? 2 : 1), runs_.longest());
         runs_.carve(carver);
         schedule_.carve(carver);
         const int64_t halves = schedule_.gate_apart() ? up_panels_ * assignment_.slots : 0;
         half_done_ = carver.take<std::atomic<bool>>(halves);
         stored_halves_ = carver.take<TileRow>(2 * halves);
+        unrotated_ = carver.take<uint8_t>(assignment_.slots * unrotated_stride_);
         down_.carve(carver);
     }
 
@@ -103,7 +132,7 @@ class ExpertsRegion {
         });
         Readers readers{{inputs_, assignment_, worker},
                         {inputs_, assignment_, device_.threads + worker},
-                        inputs_.has_input_scales()};
+                        inputs_.converts_by_run()};
         schedule_.gate_up.work(worker, [&](Task task, Task next) {
             if (schedule_.gate_apart()) return gate_or_up(task, next, readers);
             gate_and_up(schedule_.up_place(task), schedule_.up_place(next), readers);
@@ -150,9 +179,8 @@ class ExpertsRegion {
 
     void activate(Place place, const TileRow* gate, TileRow* up) const {
         const Run& run = runs_[place.run];
-        const Method& down = layer_.down.method(run.count);
-        const int64_t step_bytes = kStepBytes[down.arithmetic];
-        down.rows->activate({
+        const Destination to = unrotated_stride_ != 0 ? unrotated(run) : down_input(run);
+        to.kernels->activate({
             .activation = &layer_.activation,
             .gate = gate,
             .gate_bias = layer_.gate_bias.at(run.expert, place.panel),
@@ -161,12 +189,26 @@ class ExpertsRegion {
             .down_input_scales = layer_.down.bank().input_scales_of(run.expert, place.panel * kPanelRows),
             .up = up,
             .count = run.count,
-            .out = down_.input_of(run.first_row) + place.panel * step_bytes * (down.stacked ? run.count : 1),
-            .out_stride = static_cast<size_t>(down.stacked ? step_bytes : intermediate_stride_),
+            .out = to.at(0, place.panel),
+            .out_stride = static_cast<size_t>(to.token_stride),
         });
     }
 
+    void rotate(const Run& run) const {
+        const Destination from = unrotated(run), to = down_input(run);
+        const int64_t cols = layer_.down.shape().cols;
+        const int64_t at_once = layer_.down.method(run.count).stacked ? kStepCols : cols;
+        for (int i = 0; i < run.count; ++i) {
+            auto* values = reinterpret_cast<float*>(from.at(i, 0));
+            rotate_by_hadamard({values, values + cols}, layer_.down.bank().hadamard_block);
+            for (int64_t col = 0; col < cols; col += at_once)
+                to.kernels->prepare(values + col, DType::f32, std::min(at_once, cols - col), to.at(i, col / kStepCols));
+        }
+    }
+
     void round(const Run& run) const {
+        if (unrotated_stride_ != 0) rotate(run);
+        if (layer_.down.rounding() == Precision::f32) return;
         for (int i = 0; i < run.count && layer_.down.method(run.count).arithmetic == kFloat; ++i) {
             auto* values = reinterpret_cast<float*>(down_.input_of(run.first_row + i));
             round_activations(layer_.down.rounding(), values, layer_.down.shape().cols);
@@ -179,6 +221,7 @@ class ExpertsRegion {
     const float* weight_of_row_;
     PreparedTokens inputs_;
     int64_t intermediate_stride_;
+    int64_t unrotated_stride_;
     Runs runs_;
     int64_t up_panels_;
     ExpertsSchedule schedule_;
@@ -186,6 +229,7 @@ class ExpertsRegion {
 
     std::atomic<bool>* half_done_ = nullptr;  // [run][panel]
     TileRow* stored_halves_ = nullptr;        // [panel][gate, up][row]
+    uint8_t* unrotated_ = nullptr;            // [row]
 };
 
 }  // namespace
@@ -199,7 +243,8 @@ PanelBias::PanelBias(std::span<const float> bias, const Shape& shape)
 
 int64_t ExpertLayer::scratch_per_token(int64_t slots_per_token) const {
     const ConstMatrix token(nullptr, DType::f32, 1, up.shape().cols);
-    return inputs_of(*this, token, kLongestRun).bytes_per_token() + slots_per_token * intermediate_stride(*this);
+    return inputs_of(*this, token, kLongestRun).bytes_per_token() +
+           slots_per_token * (intermediate_stride(*this) + unrotated_stride(*this));
 }
 
 void ExpertLayer::run(Device& device, ConstMatrix x, const Assignment& assignment, const float* weight_of_row,

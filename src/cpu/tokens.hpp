@@ -8,11 +8,12 @@
 
 #include "cpu/batch.hpp"
 #include "quantize/activations.hpp"
+#include "quantize/hadamard.hpp"
 
 namespace moeq::cpu {
 
-/// A matrix of tokens, converted once to each arithmetic that will read it. Weights with input scales cannot share
-/// those, so their readers each convert a run for themselves, from a copy in f32.
+/// A matrix of tokens, converted once to each arithmetic that will read it. If weights scale or rotate their
+/// inputs, and not all alike, each reader converts a run for itself, from a copy in f32.
 class PreparedTokens {
     struct Form;
 
@@ -21,7 +22,10 @@ class PreparedTokens {
     PreparedTokens(const ConstMatrix& x, int64_t slots) : x_(x), slots_(slots) {}
 
     void want(const Projection& reader) {
-        if (!reader.bank().input_scales.empty()) copy_stride_ = prepared_stride(kFloat, x_.cols);
+        const Bank& bank = reader.bank();
+        if (first_ == nullptr) first_ = &bank;
+        if (bank.changes_inputs()) copy_stride_ = prepared_stride(kFloat, x_.cols);
+        by_run_ |= !bank.shares_input_scales || !change_alike(bank, *first_);
         to_f32_ = reader.path().arithmetics[kFloat];
         for (const Method* method : {&reader.method(1), &reader.method(slots_)}) {
             Form& form = forms_[method->arithmetic];
@@ -35,7 +39,7 @@ class PreparedTokens {
         return std::accumulate(forms_, forms_ + kArithmetics, copy_stride_,
                                [](int64_t sum, const Form& form) { return sum + form.stride; });
     }
-    bool has_input_scales() const { return copy_stride_ != 0; }
+    bool converts_by_run() const { return by_run_; }
     void carve(Carver& carver, int readers, int64_t longest_run) {
         copies_ = carver.take<uint8_t>(x_.rows * copy_stride_);
         scaled_ = carver.take<uint8_t>(readers * copy_stride_);
@@ -43,15 +47,23 @@ class PreparedTokens {
             form.rows = carver.take<uint8_t>(x_.rows * form.stride);
             form.stack_bytes = form.stacked ? longest_run * form.stride + kStackOvershoot : 0;
             form.stacks = carver.take<uint8_t>(readers * form.stack_bytes);
-            form.own_bytes = has_input_scales() ? longest_run * form.stride : 0;
+            form.own_bytes = by_run_ ? longest_run * form.stride : 0;
             form.own_rows = carver.take<uint8_t>(readers * form.own_bytes);
         }
     }
 
     void prepare(int64_t row) const {
-        if (has_input_scales()) to_f32_->prepare(x_.at(row), x_.dtype, x_.cols, copies_ + row * copy_stride_);
+        const void* token = x_.at(row);
+        DType dtype = x_.dtype;
+        if (copy_stride_ != 0) {
+            auto* copy = reinterpret_cast<float*>(copies_ + row * copy_stride_);
+            to_f32_->prepare(token, dtype, x_.cols, copy);
+            if (!by_run_) change(*first_, 0, copy, copy);
+            token = copy;
+            dtype = DType::f32;
+        }
         for (const Form& form : forms_) {
-            if (form.stride != 0) convert(form, x_.at(row), x_.dtype, form.rows + row * form.stride);
+            if (form.stride != 0) convert(form, token, dtype, form.rows + row * form.stride);
         }
     }
 
@@ -63,17 +75,18 @@ class PreparedTokens {
 
         const void* const* gather(const Projection& projection, const Run& run) {
             const Method& method = projection.method(run.count);
-            const float* scales = projection.bank().input_scales_of(run.expert);
+            const Bank* changer = tokens_.by_run_ && projection.bank().changes_inputs() ? &projection.bank() : nullptr;
             Held& held = held_[method.arithmetic];
-            if (held.run == &run && held.stacked == method.stacked && held.scales == scales) return held.tokens;
+            if (held.run == &run && held.stacked == method.stacked && held.changer == changer) return held.tokens;
             held.run = &run;
             held.stacked = method.stacked;
-            held.scales = scales;
+            held.changer = changer;
             const Form& form = tokens_.forms_[method.arithmetic];
             const auto slots_per_row = static_cast<int32_t>(tokens_.slots_ / tokens_.x_.rows);
             for (int i = 0; i < run.count; ++i) {
                 const int64_t row = assignment_.slot(run.first_row + i) / slots_per_row;
-                held.tokens[i] = scales == nullptr ? form.rows + row * form.stride : scale(form, row, scales, i);
+                held.tokens[i] =
+                    changer == nullptr ? form.rows + row * form.stride : own_row(form, row, *changer, run.expert, i);
             }
             if (method.stacked) {
                 uint8_t* out = form.stacks + number_ * form.stack_bytes;
@@ -85,10 +98,10 @@ class PreparedTokens {
         }
 
       private:
-        const uint8_t* scale(const Form& form, int64_t row, const float* scales, int place) const {
+        const uint8_t* own_row(const Form& form, int64_t row, const Bank& changer, int64_t expert, int place) const {
             const auto* values = reinterpret_cast<const float*>(tokens_.copies_ + row * tokens_.copy_stride_);
             auto* scaled = reinterpret_cast<float*>(tokens_.scaled_ + number_ * tokens_.copy_stride_);
-            std::transform(values, values + tokens_.x_.cols, scales, scaled, std::multiplies());
+            change(changer, expert, values, scaled);
             uint8_t* out = form.own_rows + number_ * form.own_bytes + place * form.stride;
             tokens_.convert(form, scaled, DType::f32, out);
             return out;
@@ -106,7 +119,7 @@ class PreparedTokens {
         struct Held {
             const Run* run = nullptr;
             bool stacked = false;
-            const float* scales = nullptr;
+            const Bank* changer = nullptr;
             const void* tokens[kLongestRun];
         };
 
@@ -128,6 +141,21 @@ class PreparedTokens {
         uint8_t* own_rows = nullptr;
     };
 
+    static bool change_alike(const Bank& a, const Bank& b) {
+        const float *of_a = a.input_scales_of(0), *of_b = b.input_scales_of(0);
+        if (a.hadamard_block != b.hadamard_block) return false;
+        return of_a == of_b || (of_a != nullptr && of_b != nullptr && std::memcmp(of_a, of_b, 4 * a.shape.cols) == 0);
+    }
+    static void change(const Bank& bank, int64_t expert, const float* values, float* out) {
+        const int64_t cols = bank.shape.cols;
+        if (const float* scales = bank.input_scales_of(expert)) {
+            std::transform(values, values + cols, scales, out, std::multiplies());
+        } else if (values != out) {
+            std::copy_n(values, cols, out);
+        }
+        rotate_by_hadamard({out, out + cols}, bank.hadamard_block);
+    }
+
     void convert(const Form& form, const void* token, DType dtype, uint8_t* out) const {
         form.kernels->prepare(token, dtype, x_.cols, out);
         if (&form == &forms_[kFloat] && rounding_ != Precision::f32)
@@ -139,7 +167,9 @@ class PreparedTokens {
     Precision rounding_ = Precision::f32;
     Form forms_[kArithmetics];
     const ArithmeticKernels* to_f32_ = nullptr;
-    int64_t copy_stride_ = 0;  ///< 0 if no weights have input scales.
+    const Bank* first_ = nullptr;
+    bool by_run_ = false;
+    int64_t copy_stride_ = 0;  ///< 0 if no weights change their inputs.
     uint8_t* copies_ = nullptr;
     uint8_t* scaled_ = nullptr;  ///< A token for each reader.
 };

@@ -83,6 +83,7 @@ BankLayout::BankLayout(const Bank& packed)
     side_.type = scales.type;
     side_.rows = scales.row_stride == 0 ? 1 : panels::kPanelRows;
     side_.scale_bytes = static_cast<int>(size_of(scales.type));
+    side_.zero_bytes = scales.zero_bytes;
     set_groups(side_, scales.groups, scales.group_cols);
 }
 

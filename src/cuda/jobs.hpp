@@ -20,6 +20,7 @@ struct SideTable {
     int64_t group_index;  ///< [col]
     ScaleType type;
     int scale_bytes;  ///< Of one.
+    int zero_bytes;   ///< Likewise. They are biases of `type` if it is over 1.
     int rows;         ///< 32, or 1 if they share their scales.
     int groups;
     int group_cols;

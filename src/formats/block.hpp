@@ -83,6 +83,8 @@ struct SideScales {
     ScaleType type = ScaleType::f32;
     /// Whether `Weights::block` may name other rows and columns.
     bool adjustable = false;
+    /// The code that means zero, if `Weights::zero_points` or `Weights::biases` may take its place. Otherwise 0.
+    int usual_zero = 0;
 };
 
 struct AnyFormat {

@@ -9,7 +9,7 @@ struct Int4 : IntegerFormat {
     static constexpr const char* kName = "int4";
     static constexpr int kBlockCols = 32, kBlockBytes = 16, kUnitCols = 8, kMaxCode = 15, kZero = 8;
     static constexpr bool kCheapCodes = true;
-    static constexpr SideScales kSideScales = {1, 128, ScaleType::f16, true};
+    static constexpr SideScales kSideScales = {1, 128, ScaleType::f16, true, kZero};
     static constexpr float kSideFactor = 1;
     static constexpr Field kFields[] = {{4, 4, 4}};
     static constexpr Encoding kEncoding = {.levels = {-8, 7}};
@@ -25,7 +25,7 @@ struct Int4 : IntegerFormat {
     MOEQ_INLINE static auto scale(const auto& b, int /*step*/, int group) { return b.side_scale(group); }
 };
 
-/// With `Weights::zero_points` in place of the 8.
+/// With `Weights::zero_points` or `Weights::biases` in place of the 8.
 struct Int4WithZeros : Int4 {
     static constexpr bool kListed = false;
     static constexpr int kZero = kHasBias;

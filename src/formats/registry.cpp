@@ -88,11 +88,9 @@ const FormatInfo* FormatInfo::widened() const {
 const FormatInfo& kernel_format(const Weights& weights) {
     constexpr format::All kAll;
     if (&weights.format.info() != &info_of<format::Int4>(kAll)) return weights.format.info();
-    const int64_t group = scale_block(weights).cols;
-    if (!weights.group_index.empty() || (group % format::Int4::kGroupCols != 0 && group < weights.shape.cols)) {
-        return info_of<format::Int4ByColumn>(kAll);
-    }
-    return weights.zero_points.empty() ? weights.format.info() : info_of<format::Int4WithZeros>(kAll);
+    if (!has_scales_by_step(weights)) return info_of<format::Int4ByColumn>(kAll);
+    const bool centred = weights.zero_points.empty() && weights.biases.empty();
+    return centred ? weights.format.info() : info_of<format::Int4WithZeros>(kAll);
 }
 
 Format::Format() : Format(format::F32::kName) {}

@@ -20,6 +20,12 @@ inline Shape scale_shape(const Weights& weights) {
     return {weights.shape.experts, ceil_div(weights.shape.rows, block.rows), ceil_div(weights.shape.cols, block.cols)};
 }
 
+/// Whether each step of 32 columns has one scale, as integer sums need.
+inline bool has_scales_by_step(const Weights& weights) {
+    const int64_t group = scale_block(weights).cols;
+    return weights.group_index.empty() && (group % 32 == 0 || group >= weights.shape.cols);
+}
+
 /// Finds the scales of weights that have them.
 struct ScaleGrid {
     const Scales& scales;
@@ -40,6 +46,20 @@ struct ScaleGrid {
     }
     const uint8_t* at(int64_t expert_index, int64_t row, int64_t col) const {
         return reinterpret_cast<const uint8_t*>(expert(expert_index).data()) + row * row_stride + col * col_stride;
+    }
+};
+
+/// The zero points or the biases: [experts, rows, groups] with no gaps. Empty if there are neither.
+struct GroupOffsets {
+    std::span<const std::byte> data;
+    int64_t size;  ///< Of one.
+
+    explicit GroupOffsets(const Weights& weights)
+        : data(weights.biases.empty() ? std::as_bytes(weights.zero_points) : weights.biases),
+          size(weights.biases.empty() ? 1 : size_of(weights.scales.type)) {}
+
+    const uint8_t* at(const Shape& grid, int64_t expert, int64_t row, int64_t group) const {
+        return reinterpret_cast<const uint8_t*>(&data[((expert * grid.rows + row) * grid.cols + group) * size]);
     }
 };
 

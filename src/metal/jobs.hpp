@@ -47,6 +47,8 @@ struct Bank {
     int32_t scale_rows;
     int32_t groups;
     int32_t group_cols;
+    int32_t usual_zero;
+    int32_t zero_bytes;  ///< They are biases of `scale_type` if it is over 1.
 };
 
 /// Rows of one expert that are multiplied together. Tile i starts at row i * kTileTokens.

@@ -61,6 +61,8 @@ Projection::Projection(Gpu& gpu, const Bank& bank, std::span<const float> bias, 
         view_.scale_rows = side->row_stride == 0 ? 1 : msl::kLanes;
         view_.groups = side->groups;
         view_.group_cols = side->group_cols;
+        view_.usual_zero = side->usual_zero;
+        view_.zero_bytes = side->zero_bytes;
     }
 
     const std::span<const int32_t> first_index = bank.scales.group_index(0);

@@ -106,9 +106,10 @@ Shape checked_shape(const char* name, const Operand& operand) {
 void check_device(const Bank& bank, const Context& context) {
     if (bank.stock && context.state().multiplier)
         fail(Status::unsupported, "these weights are streamed, which only the CPU can, and not ", context.device());
-    if (!bank.input_scales.empty() && context.state().multiplier) {
-        fail(Status::unsupported, "these weights have input_scales (a pre_quant_scale), which ", context.device(),
-             " cannot apply: run them on the CPU");
+    if (bank.changes_inputs() && context.state().multiplier) {
+        fail(Status::unsupported, "these weights have ",
+             bank.hadamard_block != 0 ? "a hadamard_block (they are rotated)" : "input_scales (a pre_quant_scale)",
+             ", which ", context.device(), " cannot apply: run them on the CPU");
     }
     if (bank.widened() && context.state().multiplier) {
         fail(Status::unsupported, "these weights were widened for the CPU: pack them again for ", context.device());

@@ -38,6 +38,7 @@ class Cut {
           side_(bank.scales.panel(expert, 0)) {
         check_edges(name, cols, bank.shape.cols, bank.format.block_cols(), "columns");
         bytes_ = {bank.format.row_bytes(cols.first), bank.format.row_bytes(cols.end)};
+        if (bank.hadamard_block != 0) check_edges(name, cols, bank.shape.cols, bank.hadamard_block, "rotated columns");
         if (!scaled_) return;
         // A scale that was made to span a whole side goes to every part.
         const format::SideScales& usual = bank.format.info().side_scales;
@@ -58,7 +59,7 @@ class Cut {
         const int64_t scales = scale_rows_.size() * groups_.size();
         if (array == kData) return rows_.size() * bytes_.size();
         if (array == kScales) return scaled_ ? scales * size_of(side_.layout->type) : 0;
-        return side_.zeros != nullptr ? scales : 0;
+        return side_.zeros != nullptr ? scales * side_.layout->zero_bytes : 0;
     }
     /// Takes its bytes from the front of `room`.
     void place(Array array, uint8_t*& room) { out_[array] = std::exchange(room, room + bytes(array)); }
@@ -91,9 +92,14 @@ class Cut {
         Weights weights{.format = bank_.format,
                         .shape = {1, rows_.size(), cols_.size()},
                         .data = std::as_bytes(written(kData)),
-                        .zero_points = written(kZeros),
                         .group_index = {group_index_, group_index().size()},
-                        .owner = owner};
+                        .owner = owner,
+                        .hadamard_block = bank_.hadamard_block};
+        if (scaled_ && side_.layout->zero_bytes > 1) {
+            weights.biases = std::as_bytes(written(kZeros));
+        } else {
+            weights.zero_points = written(kZeros);
+        }
         if (scaled_) weights.scales = {side_.layout->type, std::as_bytes(written(kScales))};
         if (bank_.format.info().side_scales.adjustable) weights.block = bank_.block;
         if (!bank_.expert_scales.empty()) weights.expert_scales = {&(*expert_scale_ = bank_.expert_scales[expert_]), 1};
@@ -118,13 +124,14 @@ class Cut {
 
     void write_scales(const cpu::PanelScales& side, int64_t row, int64_t first_scale) const {
         const cpu::ScaleLayout& layout = *side.layout;
-        const int64_t size = size_of(layout.type);
-        const auto copy = size == 1 ? transpose<uint8_t> : (size == 2 ? transpose<uint16_t> : transpose<uint32_t>);
-        copy(side.data + row % kPanelRows * layout.row_stride + groups_.first * layout.col_stride, layout.col_stride,
-             groups_.size(), out_[kScales] + first_scale * size);
+        const auto write = [&](Array array, const uint8_t* from, int64_t size, int64_t row_stride, int64_t col_stride) {
+            const auto copy = size == 1 ? transpose<uint8_t> : (size == 2 ? transpose<uint16_t> : transpose<uint32_t>);
+            copy(from + row % kPanelRows * row_stride + groups_.first * col_stride, col_stride, groups_.size(),
+                 out_[array] + first_scale * size);
+        };
+        write(kScales, side.data, size_of(layout.type), layout.row_stride, layout.col_stride);
         if (side.zeros == nullptr) return;
-        transpose<uint8_t>(side.zeros + groups_.first * kPanelRows + row % kPanelRows, kPanelRows, groups_.size(),
-                           out_[kZeros] + first_scale);
+        write(kZeros, side.zeros, layout.zero_bytes, layout.zero_bytes, int64_t{kPanelRows} * layout.zero_bytes);
     }
 
     const Bank& bank_;

@@ -6,6 +6,7 @@
 #include "moe/arguments.hpp"
 #include "moe/context.hpp"
 #include "moe/staging.hpp"
+#include "moe/token_steps.hpp"
 #include "moe/waves.hpp"
 #include "moeq/linear.hpp"
 #include "support/chunks.hpp"
@@ -25,12 +26,26 @@ int64_t bytes_of_layer(const LayerWeights& layer, auto bytes) {
     const auto of_matrices = [&](const auto& weights) {
         return (weights.gate ? bytes(*weights.gate) : 0) + bytes(weights.up) + bytes(weights.down);
     };
-    return bytes(layer.router) + of_matrices(layer) + (layer.shared ? of_matrices(*layer.shared) : 0);
+    return bytes(layer.router) + of_matrices(layer) + (layer.shared ? of_matrices(*layer.shared) : 0) +
+           (layer.latent ? bytes(layer.latent->into) + bytes(layer.latent->out_of) : 0);
 }
 
 void check_against_up(const char* name, const Weights& weights, const Shape& wanted) {
     require(checked_shape(name, weights) == wanted, name, " has shape ", weights.shape, ", and must have ", wanted,
             " to match up");
+}
+
+void check_norm(const char* name, const std::optional<RmsNorm>& norm, int64_t cols) {
+    require(!norm || (std::ssize(norm->weights) == cols && norm->epsilon >= 0), name, " must have ", cols,
+            " weights, and an epsilon that is not negative");
+}
+
+void check_steps_for_device(const LayerWeights& layer, const Context& context) {
+    if (context.state().gpu &&
+        (layer.input_norm || (layer.latent && layer.latent->norm) || Reweigher(layer).is_needed())) {
+        fail(Status::unsupported, "this layer has a norm or a way of weighing experts that ", context.device(),
+             " lacks: run it on the CPU, or take its experts alone");
+    }
 }
 
 struct Builder {
@@ -87,7 +102,18 @@ class RoutingScratch {
 
 void LayerWeights::validate() const {
     check_matrices(*this, experts);
-    const auto [count, inner, hidden] = up.shape;
+    const int64_t count = up.shape.experts, hidden = hidden_size();
+    if (latent) {
+        check_against_up("the projection into the experts", latent->into, {1, up.shape.cols, hidden});
+        check_against_up("the projection out of the experts", latent->out_of, {1, hidden, up.shape.cols});
+        check_norm("the latent norm", latent->norm, up.shape.cols);
+    }
+    check_norm("input_norm", input_norm, hidden);
+    require(routing_scales.empty() || std::ssize(routing_scales) == count, "routing_scales has ", routing_scales.size(),
+            " values, and there are ", count, " experts");
+    require(
+        !mixer_jitter || (*mixer_jitter >= 0 && routing.bias.empty() && routing.groups == 1 && token_experts.rows == 0),
+        "mixer_jitter must not be negative, and needs experts that are chosen by their logits alone");
     check_against_up("router", router, {1, count, hidden});
     check_routing(routing, count);
     require(experts.expert_map.empty(), "expert_map is set, and a layer's router picks among the experts themselves");
@@ -120,6 +146,10 @@ struct Layer::State {
     Experts experts;
     std::optional<Experts> shared;
     std::optional<Linear> shared_gate;
+    int64_t hidden;
+    Reweigher reweigher;
+    std::optional<Normalizer> input_norm, latent_norm;
+    std::optional<Linear> into_latent, out_of_latent;
     gpu::Device* gpu = context.state().gpu.get();
     std::shared_ptr<void> logit_bias_on_gpu, token_experts_on_gpu;
 
@@ -129,7 +159,16 @@ struct Layer::State {
           logits(build.logits(weights.router)),
           logit_bias(weights.router_bias.begin(), weights.router_bias.end()),
           token_experts(weights.token_experts.rows * top_k()),
-          experts(routed) {
+          experts(routed),
+          hidden(weights.hidden_size()),
+          reweigher(weights) {
+        check_steps_for_device(weights, context);
+        if (weights.input_norm) input_norm.emplace(*weights.input_norm, context.state().cpu);
+        if (const auto& latent = weights.latent) {
+            into_latent.emplace(build.load(latent->into), build.options);
+            out_of_latent.emplace(build.load(latent->out_of), build.options);
+            if (latent->norm) latent_norm.emplace(*latent->norm, context.state().cpu);
+        }
         for (int64_t i = 0; i < std::ssize(token_experts); ++i) {
             token_experts[i] = static_cast<int32_t>(integer_at(weights.token_experts, i / top_k(), i % top_k()));
         }
@@ -145,7 +184,8 @@ struct Layer::State {
     int64_t top_k() const { return router.config().top_k; }
     int64_t vocabulary() const { return std::ssize(token_experts) / top_k(); }
     int64_t chunk_tokens(int64_t tokens) const {
-        const int64_t bytes = 4 * (experts.num_experts() + 2 * top_k() + (shared ? 2 * experts.hidden_size() : 0));
+        const int64_t copies = (shared ? 2 : 0) + (input_norm ? 1 : 0) + (into_latent ? 1 : 0);
+        const int64_t bytes = 4 * (experts.num_experts() + 2 * top_k() + copies * hidden);
         if (experts.streams()) return tokens_to_stream(tokens, experts.hidden_size());
         if (!context.state().multiplier) return moeq::chunk_tokens(tokens, bytes);
         // Every chunk reads all the weights, which costs a GPU more than it saves in scratch.
@@ -154,7 +194,7 @@ struct Layer::State {
 
     /// `token_ids` is null if the caller gave none.
     void check_inputs(const ConstMatrix& x, const ConstMatrix* token_ids, const Staging& staging) const {
-        check_floats("x", x, kAny, experts.hidden_size());
+        check_floats("x", x, kAny, hidden);
         if (token_ids != nullptr) check_integers("token_ids", *token_ids, x.rows, 1);
         if (vocabulary() == 0) return;
         if (token_ids == nullptr)
@@ -194,13 +234,28 @@ struct Layer::State {
         logits(x, scores, untimed);
         prepare_routing(scores, vocabulary() != 0 ? token_ids.slice(first, x.rows) : token_ids, ids, call.stream);
         vocabulary() == 0 ? router(scores, ids, weights, untimed) : router.weigh(scores, ids, weights, untimed);
+        if (reweigher.is_needed()) reweigher(scores, ids, weights);
         if (timed_gpu) gpu->wait(call.stream);
         watch.lap(&StageTimes::route);
     }
 
-    /// `ids` and `weights` are room for a number for each token.
-    void run_shared(const ConstMatrix& x, int32_t* ids, float* weights, const Matrix& y,
+    /// A chunk's scratch.
+    struct Room {
+        Matrix scores, ids, weights, partial, normalized, latent;
+    };
+
+    /// The tokens as the router takes them.
+    ConstMatrix normalize(const ConstMatrix& x, const Matrix& room) const {
+        if (!input_norm) return x;
+        input_norm->normalize(x, room);
+        return room.slice(0, x.rows);
+    }
+
+    /// y = base + the shared expert's output. It overwrites the room's routing.
+    void add_shared(const float* base, const ConstMatrix& x, const Room& room, const Matrix& y,
                     const CallOptions& call) const {
+        auto* ids = static_cast<int32_t*>(room.ids.data);
+        float* weights = floats_of(room.weights);
         if (shared_gate) (*shared_gate)(x, {weights, x.rows, 1}, {.stream = call.stream});
         if (gpu != nullptr) {
             gpu->route_to_shared(ids, weights, x.rows, shared_gate.has_value(), call.stream);
@@ -208,14 +263,41 @@ struct Layer::State {
             std::fill_n(ids, x.rows, 0);
             for (float& weight : std::span(weights, x.rows)) weight = shared_gate ? 1 / (1 + std::exp(-weight)) : 1;
         }
-        if (shared) (*shared)(x, {ids, x.rows, 1}, {weights, x.rows, 1}, y.slice(0, x.rows), {call.stream, call.times});
+        if (shared) shared->add_to(base, x, {ids, x.rows, 1}, {weights, x.rows, 1}, y, {call.stream, call.times});
+    }
+
+    /// The tokens' ids start at row `first` of `token_ids`.
+    void run_chunk(ConstMatrix x, const ConstMatrix& token_ids, int64_t first, const Room& room, const Matrix& y,
+                   const CallOptions& call) const {
+        const auto rows = [&](const Matrix& matrix) { return matrix.slice(0, x.rows); };
+        const bool shared_first = shared && !into_latent && !input_norm;
+        if (shared_first) add_shared(nullptr, x, room, rows(room.partial), call);
+        x = normalize(x, room.normalized);
+        route(x, token_ids, first, room.scores, room.ids, room.weights, call);
+        if (input_norm) input_norm->apply_weights(rows(room.normalized));
+
+        const Matrix routed = shared && !shared_first ? rows(room.partial) : y;
+        if (into_latent && out_of_latent) {
+            const Matrix latent = rows(room.latent);
+            (*into_latent)(x, latent, {call.stream, call.times});
+            experts(latent, rows(room.ids), rows(room.weights), latent, call);
+            if (latent_norm) {
+                latent_norm->normalize(latent, latent);
+                latent_norm->apply_weights(latent);
+            }
+            (*out_of_latent)(latent, routed, {call.stream, call.times});
+        } else {
+            experts.add_to(shared_first ? floats_of(room.partial) : nullptr, x, rows(room.ids), rows(room.weights),
+                           routed, call);
+        }
+        if (shared && !shared_first) add_shared(floats_of(routed), x, room, y, call);
     }
 
     void check_call(const ConstMatrix& x, const ConstMatrix* token_ids, const Matrix& y, const CallOptions& call,
                     const Staging& staging) const {
         check_inputs(x, token_ids, staging);
         experts.check_mask(call.mask);
-        check_floats("out", y, x.rows, experts.hidden_size());
+        check_floats("out", y, x.rows, hidden);
         check_overlap("out", y, "x", x);
         if (token_ids != nullptr) check_overlap("out", y, "token_ids", *token_ids);
     }
@@ -228,19 +310,17 @@ struct Layer::State {
         y = staging.output("out", y);
 
         const int64_t chunk = chunk_tokens(x.rows);
-        Matrix scores, ids, weights, from_shared;
+        Room room;
         const RoutingScratch scratch(context.state(), call.stream, [&](Carver& carver) {
-            scores = carve_matrix<float>(carver, chunk, experts.num_experts());
-            ids = carve_matrix<int32_t>(carver, chunk, top_k());
-            weights = carve_matrix<float>(carver, chunk, top_k());
-            if (shared) from_shared = carve_matrix<float>(carver, chunk, y.cols);
+            room.scores = carve_matrix<float>(carver, chunk, experts.num_experts());
+            room.ids = carve_matrix<int32_t>(carver, chunk, top_k());
+            room.weights = carve_matrix<float>(carver, chunk, top_k());
+            if (shared) room.partial = carve_matrix<float>(carver, chunk, hidden);
+            if (input_norm) room.normalized = carve_matrix<float>(carver, chunk, hidden);
+            if (into_latent) room.latent = carve_matrix<float>(carver, chunk, experts.hidden_size());
         });
         for_each_chunk(x.rows, chunk, [&](int64_t first, int64_t count) {
-            const ConstMatrix part = x.slice(first, count);
-            if (shared) run_shared(part, static_cast<int32_t*>(ids.data), floats_of(weights), from_shared, call);
-            route(part, numbers, first, scores, ids, weights, call);
-            experts.add_to(floats_of(from_shared), part, ids.slice(0, part.rows), weights.slice(0, part.rows),
-                           y.slice(first, part.rows), call);
+            run_chunk(x.slice(first, count), numbers, first, room, y.slice(first, count), call);
         });
         staging.finish();
     }
@@ -263,13 +343,14 @@ struct Layer::State {
         weights = staging.output("weights", weights);
 
         const int64_t chunk = chunk_tokens(x.rows);
-        Matrix scores;
+        Matrix scores, normalized;
         const RoutingScratch scratch(context.state(), call.stream, [&](Carver& carver) {
             scores = carve_matrix<float>(carver, chunk, experts.num_experts());
+            if (input_norm) normalized = carve_matrix<float>(carver, chunk, hidden);
         });
         for_each_chunk(x.rows, chunk, [&](int64_t first, int64_t count) {
-            route(x.slice(first, count), numbers, first, scores, ids.slice(first, count), weights.slice(first, count),
-                  call);
+            route(normalize(x.slice(first, count), normalized), numbers, first, scores, ids.slice(first, count),
+                  weights.slice(first, count), call);
         });
         staging.finish();
     }
@@ -313,6 +394,8 @@ const Router& Layer::router() const { return state_->router; }
 
 const Experts& Layer::experts() const { return state_->experts; }
 
+int64_t Layer::hidden_size() const { return state_->hidden; }
+
 int64_t Layer::vocabulary() const { return state_->vocabulary(); }
 
 std::string Layer::explain(int64_t tokens) const {
@@ -322,6 +405,8 @@ std::string Layer::explain(int64_t tokens) const {
     const std::optional<Experts>& shared = state_->shared;
     std::istringstream lines(shared ? shared->explain(chunk) : "");
     for (std::string line; std::getline(lines, line);) text += "\nshared " + line;
+    if (const auto& into = state_->into_latent) text += "\ninto latent: " + into->explain(chunk);
+    if (const auto& out_of = state_->out_of_latent) text += "\nout of latent: " + out_of->explain(chunk);
     return text;
 }
 

@@ -1,6 +1,7 @@
 #include "moeq/weights.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "formats/row_layout.hpp"
 #include "formats/side_scales.hpp"
@@ -8,6 +9,7 @@
 #include "moe/context.hpp"
 #include "moe/expert_map.hpp"
 #include "moe/staging.hpp"
+#include "quantize/hadamard.hpp"
 #include "stream/loan.hpp"
 #include "support/interrupts.hpp"
 #include "weights/bank.hpp"
@@ -74,6 +76,13 @@ void validate_groups(const Weights& w, const Shape& scales) {
     const int64_t count = scales.experts * scales.rows * scales.cols;
     require(w.zero_points.empty() || std::ssize(w.zero_points) == count, "zero_points has ", w.zero_points.size(),
             " values, and must have the shape of scales, ", scales);
+    if (!w.biases.empty()) {
+        const int64_t size = size_of(w.scales.type);
+        require(w.zero_points.empty() && size > 1 && has_scales_by_step(w),
+                "biases need scales of f32, f16 or bf16 for runs of 32 columns, and no zero_points");
+        require(std::ssize(w.biases) == count * size, "biases has ", w.biases.size() / size,
+                " values, and must have the shape of scales, ", scales);
+    }
     check_by_column("group_index", std::ssize(w.group_index), w.shape);
     for (const int32_t group : w.group_index) {
         require(group >= 0 && group < scales.cols, "group_index has ", group, ", and there are ", scales.cols,
@@ -91,8 +100,12 @@ void validate_scales(const Weights& w) {
     const Scales& s = w.scales;
     check_expert_scales(w.expert_scales, w.shape);
     check_by_column("input_scales", std::ssize(w.input_scales), w.shape);
-    require((w.zero_points.empty() && w.group_index.empty()) || w.format == Format("int4"), name,
-            " takes no zero_points or group_index");
+    const int64_t rotated = w.hadamard_block;
+    require(rotated == 0 || (rotated > 0 && std::has_single_bit<uint64_t>(rotated) && w.shape.cols % rotated == 0),
+            "hadamard_block is ", rotated, ", and must be a power of two that divides the ", w.shape.cols, " columns");
+    require(GroupOffsets(w).data.empty() || w.format.info().side_scales.usual_zero != 0, name,
+            " takes no zero_points or biases");
+    require(w.group_index.empty() || w.format == Format("int4"), name, " takes no group_index");
     if (!w.format.has_block_scales()) {
         return require(s.empty() && w.block.rows == 0 && w.block.cols == 0, name, " takes no scales or block");
     }
@@ -112,14 +125,20 @@ void check_expert(int64_t index, const Shape& shape) {
 }
 
 void apply_scales(const Weights& w, int64_t expert, int64_t row, std::span<float> values) {
-    constexpr int kUsualZero = 8;
+    const auto usual_zero = static_cast<float>(w.format.info().side_scales.usual_zero);
     const ScaleGrid grid(w);
+    const GroupOffsets offsets(w);
     const int64_t scale_row = row / grid.block.rows;
     const auto apply = [&](int64_t group, std::span<float> members) {
         const float scale = load_scale(grid.at(expert, scale_row, group), w.scales.type);
+        if (!w.biases.empty()) {
+            const float bias = load_scale(offsets.at(grid.shape, expert, scale_row, group), w.scales.type);
+            for (float& value : members) value = (value + usual_zero) * scale + bias;
+            return;
+        }
         if (!w.zero_points.empty()) {
-            const int zero = w.zero_points[(expert * grid.shape.rows + scale_row) * grid.shape.cols + group];
-            for (float& value : members) value += static_cast<float>(kUsualZero - zero);
+            const float zero = *offsets.at(grid.shape, expert, scale_row, group);
+            for (float& value : members) value += usual_zero - zero;
         }
         for (float& value : members) value *= scale;
     };
@@ -146,6 +165,7 @@ void decode_rows(const Weights& w, int64_t expert, int64_t first_row, std::span<
         const std::span values = out.subspan(r * cols, cols);
         w.format.info().decode_row(&bytes[r % kRowsAtOnce * layout.row_bytes], cols, values.data());
         if (w.format.has_block_scales()) apply_scales(w, expert, first_row + r, values);
+        rotate_by_hadamard(values, w.hadamard_block);
         if (const float* factors = columns_of(w.input_scales, cols, expert)) {
             for (int64_t col = 0; col < cols; ++col) values[col] *= factors[col];
         }
@@ -187,7 +207,7 @@ void check_block(const Weights& w) {
     need(w.format.info().side_scales.adjustable || block == usual, "be ", usual.rows, " x ", usual.cols);
     need(std::min(block.rows, block.cols) >= 1 && std::max(block.rows, block.cols) <= kMaxRowsOrCols,
          "have sides from 1 to ", kMaxRowsOrCols);
-    need(w.format.info().encode_value == nullptr || block.cols % cpu::kStepCols == 0 || block.cols >= w.shape.cols,
+    need(w.format == Format("int4") || !w.format.info().side_scales.adjustable || has_scales_by_step(w),
          "have a multiple of ", cpu::kStepCols, " columns, or whole rows");
 }
 
@@ -225,18 +245,21 @@ Weights Weights::select(std::span<const int32_t> experts) const {
         std::vector<uint8_t> zero_points;
         std::vector<int32_t> group_index;
         std::vector<float> input_scales;
+        std::vector<std::byte> biases;
     };
     const auto by_column = [&](auto table) {
         const bool shared = std::ssize(table) == shape.cols;
         return shared ? std::vector(table.begin(), table.end()) : select_experts(table, shape.experts, experts);
     };
-    const auto copies = std::make_shared<Copies>(Copies{owner, select_experts(expert_scales, shape.experts, experts),
-                                                        select_experts(zero_points, shape.experts, experts),
-                                                        by_column(group_index), by_column(input_scales)});
+    const auto copies =
+        std::make_shared<Copies>(Copies{owner, select_experts(expert_scales, shape.experts, experts),
+                                        select_experts(zero_points, shape.experts, experts), by_column(group_index),
+                                        by_column(input_scales), select_experts(biases, shape.experts, experts)});
     some.expert_scales = copies->expert_scales;
     some.zero_points = copies->zero_points;
     some.group_index = copies->group_index;
     some.input_scales = copies->input_scales;
+    some.biases = copies->biases;
     some.owner = copies;
     return some;
 }

@@ -49,9 +49,12 @@ Group group_at(const Weights& weights, int64_t expert, int64_t row, int64_t col)
         const ScaleGrid grid(weights);
         const int64_t grid_row = row / grid.block.rows, grid_col = col / grid.block.cols;
         const float scale = load_scale(grid.at(expert, grid_row, grid_col), weights.scales.type) * F::kSideFactor;
-        if (weights.zero_points.empty()) return {scale, 0};
-        const float zero = weights.zero_points[(expert * grid.shape.rows + grid_row) * grid.shape.cols + grid_col];
-        return {scale, std::fma(scale, kMiddle, -zero * scale)};
+        const GroupOffsets offsets(weights);
+        if (offsets.data.empty() && F::kZero != format::kHasBias) return {scale, 0};
+        const uint8_t* own = offsets.data.empty() ? nullptr : offsets.at(grid.shape, expert, grid_row, grid_col);
+        const auto zero = static_cast<float>(own != nullptr ? *own : F::kSideScales.usual_zero);
+        const float bias = offsets.size > 1 ? load_scale(own, weights.scales.type) : -zero * scale;
+        return {scale, std::fma(scale, kMiddle, bias)};
     } else {
         const ScaleReader reader{reinterpret_cast<const uint8_t*>(weights.expert(expert).data()) +
                                  RowLayout(weights).row_offset(row) + col / F::kBlockCols * F::kBlockBytes};

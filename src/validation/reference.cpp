@@ -4,10 +4,13 @@
 #include <cmath>
 #include <functional>
 #include <numbers>
+#include <numeric>
 #include <utility>
 
+#include "formats/side_scales.hpp"
 #include "moe/arguments.hpp"
 #include "quantize/activations.hpp"
+#include "quantize/hadamard.hpp"
 #include "validation/bf16_pairs.hpp"
 
 namespace moeq::validation {
@@ -47,15 +50,40 @@ std::vector<double> project(const Weights& weights, std::span<const float> bias,
     return y;
 }
 
+/// Of the product whose line of the explanation starts with `name`.
+Rounding rounding_of(const std::string& name, const Explain& explain, int64_t tokens) {
+    const std::string lines = explain ? concat("\n", explain(tokens), "\n") : "";
+    const size_t start = lines.find(concat("\n", name, ": "));
+    if (start == std::string::npos) return {};
+    return rounding_in(std::string_view(lines).substr(start, lines.find('\n', start + 1) - start));
+}
+
+void normalize(std::span<double> tokens, const std::optional<RmsNorm>& norm, bool weighted) {
+    for (size_t first = 0; norm && first < tokens.size(); first += norm->weights.size()) {
+        const std::span token = tokens.subspan(first, norm->weights.size());
+        const double squares = std::inner_product(token.begin(), token.end(), token.begin(), 0.0);
+        const double root = std::sqrt(squares / static_cast<double>(token.size()) + norm->epsilon);
+        for (size_t col = 0; col < token.size(); ++col) token[col] *= (weighted ? norm->weights[col] : 1) / root;
+    }
+}
+
+/// Of the last of `chosen`.
+double mixer_weight(std::span<const double> logits, std::span<const int32_t> chosen, double jitter) {
+    std::vector<double> kept(logits.begin(), logits.end());
+    const double own = logits[chosen.back()];
+    for (double& z : kept) z = own - z > 2 * jitter * std::max(std::abs(z), own) ? -INFINITY : z;
+    for (const int32_t better : chosen.first(chosen.size() - 1)) kept[better] = -INFINITY;
+    double sum = 0;
+    for (const double z : kept) sum += std::exp(z - own);
+    return 1 / sum;
+}
+
 /// Of a LayerWeights or a SharedExpert, whose lines in the explanation start with `prefix`.
 std::vector<double> run_expert(const auto& layer, const ExpertsConfig& config, int64_t expert,
                                std::span<const double> x, std::span<const double> factors, const Explain& explain,
                                const char* prefix) {
-    const std::string lines = explain ? concat("\n", explain(std::ssize(x) / layer.up.shape.cols), "\n") : "";
     const auto rounding = [&](const char* matrix) {
-        const size_t start = lines.find(concat("\n", prefix, matrix, ": "));
-        if (start == std::string::npos) return Rounding();
-        return rounding_in(std::string_view(lines).substr(start, lines.find('\n', start + 1) - start));
+        return rounding_of(concat(prefix, matrix), explain, std::ssize(x) / layer.up.shape.cols);
     };
     const Activation& activation = config.activation;
     std::vector<double> h = project(layer.up, config.up_bias, expert, x, factors, rounding("up"));
@@ -154,15 +182,21 @@ std::vector<double> reference_product(const Weights& weights, int64_t expert, st
     const int64_t cols = weights.shape.cols;
     const int64_t tokens = std::ssize(exact_x) / cols;
     std::vector<double> x(exact_x.begin(), exact_x.end());
+    // Kernels apply an expert's scale to their sums, so it has no part in the rounding.
+    Weights unscaled = weights;
+    const std::span<const float> scales = std::exchange(unscaled.expert_scales, {});
     for (int64_t t = 0; t < tokens && rounding != Rounding(); ++t) {
+        // Inputs are scaled and rotated before they are rounded.
+        unscaled.input_scales = {};
+        unscaled.hadamard_block = 0;
         std::vector<float> token(&x[t * cols], &x[t * cols] + cols);
+        if (const float* factors = columns_of(weights.input_scales, cols, expert))
+            std::transform(token.begin(), token.end(), factors, token.begin(), std::multiplies());
+        rotate_by_hadamard(token, weights.hadamard_block);
         round_activations(rounding.activations, token.data(), cols);
         round_activations(rounding.both, token.data(), cols);
         std::ranges::copy(token, &x[t * cols]);
     }
-    // Kernels apply an expert's scale to their sums, so it has no part in the rounding.
-    Weights unscaled = weights;
-    const std::span<const float> scales = std::exchange(unscaled.expert_scales, {});
     std::vector<double> y(tokens * rows);
     constexpr int64_t kRowsAtOnce = 32;
     std::vector<float> decoded(kRowsAtOnce * cols);
@@ -213,8 +247,9 @@ std::vector<double> reference_routing(const LayerWeights& layer, std::span<const
                                       std::span<const int32_t> token_ids) {
     const RouterConfig& config = layer.routing;
     const int64_t experts = layer.router.shape.rows;
-    const std::vector<double> all_logits =
-        project(layer.router, layer.router_bias, 0, std::vector<double>(x.begin(), x.end()));
+    std::vector<double> tokens(x.begin(), x.end());
+    normalize(tokens, layer.input_norm, false);
+    const std::vector<double> all_logits = project(layer.router, layer.router_bias, 0, tokens);
     std::vector<double> weights;
     for (int64_t token = 0; token * config.top_k < std::ssize(ids); ++token) {
         const auto logits = std::span(all_logits).subspan(token * experts, experts);
@@ -231,8 +266,11 @@ std::vector<double> reference_routing(const LayerWeights& layer, std::span<const
                 right &= chosen[k] == integer_at(layer.token_experts, token_ids[token], k);
             sum += chosen[k] >= 0 ? scores[chosen[k]] : 0;
         }
-        for (const int32_t id : chosen) {
-            const double weight = id >= 0 ? scores[id] / (config.normalize ? sum : 1) * config.scale : 0;
+        for (int k = 0; k < config.top_k; ++k) {
+            const int32_t id = chosen[k];
+            double weight = id >= 0 ? scores[id] / (config.normalize ? sum : 1) * config.scale : 0;
+            if (layer.mixer_jitter && right) weight = mixer_weight(logits, chosen.first(k + 1), *layer.mixer_jitter);
+            if (!layer.routing_scales.empty() && id >= 0) weight *= layer.routing_scales[id];
             weights.push_back(right ? weight : std::nan(""));
         }
     }
@@ -241,14 +279,24 @@ std::vector<double> reference_routing(const LayerWeights& layer, std::span<const
 
 std::vector<double> reference_layer(const LayerWeights& layer, std::span<const float> x, std::span<const int32_t> ids,
                                     std::span<const int32_t> token_ids, const Explain& explain) {
-    std::vector<double> y = reference_experts(layer, x, ids, reference_routing(layer, x, ids, token_ids), explain);
+    std::vector<double> inputs(x.begin(), x.end());
+    normalize(inputs, layer.input_norm, true);
+    const auto through = [&](const Weights& matrix, const char* name, std::span<const double> tokens) {
+        return reference_product(matrix, 0, tokens, rounding_of(name, explain, std::ssize(x) / layer.hidden_size()));
+    };
+    const std::vector<double> narrow = layer.latent ? through(layer.latent->into, "into latent", inputs) : inputs;
+    std::vector<double> y = reference_experts(layer, std::vector<float>(narrow.begin(), narrow.end()), ids,
+                                              reference_routing(layer, x, ids, token_ids), explain);
+    if (layer.latent) {
+        normalize(y, layer.latent->norm, true);
+        y = through(layer.latent->out_of, "out of latent", y);
+    }
     if (!layer.shared) return y;
     const SharedExpert& shared = *layer.shared;
-    const std::vector<double> inputs(x.begin(), x.end());
     const std::vector<double> outputs = run_expert(shared, {shared.activation}, 0, inputs, {}, explain, "shared ");
     const auto logits = shared.output_gate ? reference_product(*shared.output_gate, 0, inputs) : std::vector<double>();
     for (size_t i = 0; i < y.size(); ++i) {
-        y[i] += outputs[i] / (logits.empty() ? 1 : 1 + std::exp(-logits[i / layer.up.shape.cols]));
+        y[i] += outputs[i] / (logits.empty() ? 1 : 1 + std::exp(-logits[i / layer.hidden_size()]));
     }
     return y;
 }

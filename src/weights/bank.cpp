@@ -28,6 +28,8 @@ Bank view_without_scales(const Weights& weights) {
     if (weights.format.has_block_scales()) bank.block = scale_block(weights);
     bank.panel_bytes = bank.source.row_offset(kPanelRows);
     bank.expert_scales.assign(weights.expert_scales.begin(), weights.expert_scales.end());
+    bank.shares_input_scales = std::ssize(weights.input_scales) <= weights.shape.cols;
+    bank.hadamard_block = weights.hadamard_block;
     bank.input_scales.resize(padded_input_scales(weights));
     for (int64_t e = 0, cols = weights.shape.cols; e < weights.shape.experts; ++e) {
         bank.in_source.push_back(reinterpret_cast<const uint8_t*>(weights.expert(e).data()));

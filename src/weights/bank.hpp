@@ -47,6 +47,8 @@ struct Bank {
     panels::ScaleTable scales;
     std::vector<float> expert_scales;
     std::vector<float> input_scales;  ///< Empty, or [experts, cols] with zeros up to whole steps.
+    bool shares_input_scales = true;  ///< Among its experts.
+    int64_t hadamard_block = 0;
     /// If the weights are on a GPU. Then only the description above is left here.
     std::shared_ptr<const gpu::Resident> resident;
     /// If the weights are streamed: each expert, and what keeps that. They count as packed.
@@ -67,6 +69,7 @@ struct Bank {
     int64_t bytes() const {
         return (std::ssize(expert_scales) + std::ssize(input_scales)) * 4 + scales.bytes() + memory.bytes();
     }
+    bool changes_inputs() const { return !input_scales.empty() || hadamard_block != 0; }
     int64_t panels() const { return ceil_div(shape.rows, panels::kPanelRows); }
     /// From this column on. Null if there are none.
     const float* input_scales_of(int64_t expert, int64_t col = 0) const {

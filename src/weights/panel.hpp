@@ -22,6 +22,8 @@ struct ScaleLayout {
     int64_t col_stride;
     int group_cols;  ///< kWholeRowGroup if there is one group.
     int groups;
+    int usual_zero;  ///< For weights that have no `zeros`.
+    int zero_bytes;  ///< Of one of those: 1 for a zero point, and more for a bias of `type`.
 };
 
 /// All null unless the format's kernels take side scales.

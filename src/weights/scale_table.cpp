@@ -45,8 +45,9 @@ int64_t ScaleTable::copied_bytes(const Weights& weights) {
     const ScaleGrid grid(weights);
     const Shape& shape = weights.shape;
     const int64_t groups = shape.experts * ceil_div(shape.rows, kPanelRows) * grid.shape.cols;
-    return groups *
-               (copied_rows(grid) * size_of(weights.scales.type) + (weights.zero_points.empty() ? 0 : kPanelRows)) +
+    const GroupOffsets offsets(weights);
+    return groups * (copied_rows(grid) * size_of(weights.scales.type) +
+                     (offsets.data.empty() ? 0 : kPanelRows * offsets.size)) +
            (weights.group_index.empty() ? 0 : 4 * shape.experts * shape.cols);
 }
 
@@ -54,7 +55,7 @@ ScaleTable::ScaleTable(const Weights& weights, const Workers& workers, bool copy
     if (!weights.format.info().kernels_take_scales) return;
     if (!weights.format.has_block_scales()) {
         static constexpr float kOne = 1;
-        layout_ = {ScaleType::f32, 0, 0, kWholeRowGroup, 1};
+        layout_ = {ScaleType::f32, 0, 0, kWholeRowGroup, 1, 0, 1};
         in_source_.assign(weights.shape.experts, reinterpret_cast<const uint8_t*>(&kOne));
         return;
     }
@@ -63,9 +64,15 @@ ScaleTable::ScaleTable(const Weights& weights, const Workers& workers, bool copy
     const ScaleType type = weights.scales.type;
     const auto groups = static_cast<int>(grid.shape.cols);
     const int group_cols = groups == 1 ? kWholeRowGroup : static_cast<int>(grid.block.cols);
+    const GroupOffsets offsets(weights);
+    const auto layout_with = [&](int64_t row_stride, int64_t col_stride) {
+        const int usual_zero = weights.format.info().side_scales.usual_zero;
+        return ScaleLayout{
+            type, row_stride, col_stride, group_cols, groups, usual_zero, static_cast<int>(offsets.size)};
+    };
     if (!copy && grid.block.rows == 1) {
-        layout_ = {type, grid.row_stride, grid.col_stride, group_cols, groups};
-        packed_layout_ = {type, size_of(type), kPanelRows * size_of(type), group_cols, groups};
+        layout_ = layout_with(grid.row_stride, grid.col_stride);
+        packed_layout_ = layout_with(size_of(type), kPanelRows * size_of(type));
         panel_stride_ = grid.row_stride * kPanelRows;
         for (int64_t e = 0; e < weights.shape.experts; ++e) in_source_.push_back(grid.at(e, 0, 0));
     } else {
@@ -73,13 +80,12 @@ ScaleTable::ScaleTable(const Weights& weights, const Workers& workers, bool copy
         const int64_t size = size_of(type);
         const auto find = [&](int64_t expert, int64_t row) { return grid.at(expert, row, 0); };
         scales_ = copy_table(weights, workers, size, rows, grid.col_stride, find);
-        layout_ = {type, rows == 1 ? 0 : size, rows * size, group_cols, groups};
+        layout_ = layout_with(rows == 1 ? 0 : size, rows * size);
     }
 
-    if (!weights.zero_points.empty()) {
-        zeros_ = copy_table(weights, workers, 1, kPanelRows, 1, [&](int64_t expert, int64_t row) {
-            return &weights.zero_points[(expert * grid.shape.rows + row) * groups];
-        });
+    if (!offsets.data.empty()) {
+        const auto find = [&](int64_t expert, int64_t row) { return offsets.at(grid.shape, expert, row, 0); };
+        zeros_ = copy_table(weights, workers, offsets.size, kPanelRows, offsets.size, find);
     }
     for (int64_t e = 0; e < weights.shape.experts && !weights.group_index.empty(); ++e) {
         group_index_.insert(group_index_.end(), group_index_of(weights, e), group_index_of(weights, e) + cols_);

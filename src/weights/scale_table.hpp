@@ -10,7 +10,7 @@
 
 namespace moeq::panels {
 
-/// A bank's side scales, zero points and group index, as kernels read them.
+/// A bank's side scales, zero points or biases, and group index, as kernels read them.
 ///
 /// A copy has [group][row] for each panel, in the source's type, with one row for all if a panel lies in one block.
 class ScaleTable {

@@ -57,7 +57,7 @@ static void test_library(void) {
     CHECK(strcmp(moeq_device_name(0), "cpu") == 0 && moeq_device_name(1000) == NULL);
     CHECK(moeq_supports("Q4_K", NULL) && !moeq_supports("q4_k", "metal") && !moeq_supports(NULL, NULL));
     CHECK(moeq_format_row_bytes("q4_k", 512, &bytes) == MOEQ_OK && bytes == 288);
-    CHECK(ENDS_WITH(moeq_context_options, stream_tokens) && ENDS_WITH(moeq_weights_desc, input_scale_count) &&
+    CHECK(ENDS_WITH(moeq_context_options, ram_budget) && ENDS_WITH(moeq_weights_desc, hadamard_block) &&
           ENDS_WITH(moeq_options, repack) && ENDS_WITH(moeq_call_options, mask_count) &&
           ENDS_WITH(moeq_router_config, bias_count) && ENDS_WITH(moeq_experts_config, expert_map_count) &&
           ENDS_WITH(moeq_export_part, weights));
@@ -212,9 +212,39 @@ static void test_errors_and_struct_sizes(void) {
     moeq_checkpoint_free(NULL);
 }
 
+static void test_ram_budget(const char* path) {
+    moeq_context_options budget = MOEQ_CONTEXT_OPTIONS_INIT;
+    budget.ram_budget = 1 << 20;
+    moeq_context* context = NULL;
+    moeq_checkpoint* model = NULL;
+    moeq_layer* layer = NULL;
+    moeq_experts* experts = NULL;
+    CHECK_OK(moeq_context_create(&budget, &context));
+    moeq_options options = MOEQ_OPTIONS_INIT;
+    options.context = context;
+    CHECK_OK(moeq_checkpoint_open(path, &model));
+    CHECK_OK(moeq_checkpoint_layer(model, moeq_checkpoint_moe_layer(model, 0), &options, &layer));
+    CHECK_OK(moeq_layer_experts(layer, &experts));
+
+    const int64_t hidden = moeq_layer_shape(layer).cols;
+    float* row = calloc(hidden, sizeof(float));
+    const moeq_matrix in_place = {row, MOEQ_F32, 1, hidden, 0};
+    for (int call = 0; call < 2; ++call)
+        CHECK_OK(moeq_layer_run(layer, input(row, MOEQ_F32, hidden), NULL, in_place, NULL));
+    moeq_cache_stats stats;
+    CHECK_OK(moeq_experts_cache_stats(experts, &stats));
+    CHECK(stats.budget == budget.ram_budget && stats.misses == 2 && stats.hits == 2 && stats.bytes_read > 0);
+    free(row);
+    moeq_experts_free(experts);
+    moeq_layer_free(layer);
+    moeq_checkpoint_free(model);
+    moeq_context_free(context);
+}
+
 static void print_first_layer(const char* path) {
     moeq_checkpoint* model = NULL;
     moeq_layer* layer = NULL;
+    test_ram_budget(path);
     CHECK_OK(moeq_checkpoint_open(path, &model));
     CHECK(moeq_checkpoint_moe_layer(model, 1000) == -1);
     CHECK_OK(moeq_checkpoint_layer(model, moeq_checkpoint_moe_layer(model, 0), NULL, &layer));

@@ -61,6 +61,25 @@ TEST_P(Layers, MultiplyTheirInputsByInputScales) {
     }
 }
 
+TEST_P(Layers, RotateTheirInputs) {
+    const Floats factors = gaussian(int64_t{3} * 128, rng_);
+    for (const Format format : {"q4_0", "bf16"}) {
+        for (const auto& [tokens, scale_count] : {std::pair{1, 0}, {20, 128}, {20, 3 * 128}}) {
+            Problem problem(format, {3, 128, 128}, tokens, 2, rng_);
+            // NOLINTNEXTLINE(*-unchecked-optional-access)
+            for (Weights* matrix : {&*problem.layer.gate, &problem.layer.up, &problem.layer.down}) {
+                matrix->hadamard_block = matrix == &problem.layer.down ? 128 : 64;
+                matrix->input_scales = std::span(factors).first(scale_count);
+            }
+            if (on_cpu()) {
+                expect_accurate(problem);
+            } else {
+                EXPECT_ERROR(problem.build({context()}), Status::unsupported, "hadamard_block");
+            }
+        }
+    }
+}
+
 TEST_P(Layers, F16PrecisionSurvivesValuesPastItsRange) {
     Problem problem("q8_0", {2, 64, 64}, 5, 2, rng_);
     for (float& value : problem.x) value *= 1e5F;

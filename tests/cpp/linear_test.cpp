@@ -119,6 +119,22 @@ TEST_P(Products, ApplyZeroPointsAndGroupIndices) {
     }
 }
 
+TEST_P(Products, ApplyBiasesAndAnyZeroPoint) {
+    for (const Format format : {"int4", "uint8"}) {
+        Weights weights = random_weights(format, {1, 45, 328}, rng_);
+        const Floats scales = gaussian(int64_t{45} * 6, rng_), biases = gaussian(std::ssize(scales), rng_);
+        std::vector<uint8_t> zeros(scales.size());
+        for (uint8_t& zero : zeros) zero = rng_();
+        weights.block = {1, 64};
+        weights.scales = scales;
+        weights.biases = std::as_bytes(std::span(biases));
+        expect_exact(weights, every_setting(), rng_);
+        weights.biases = {};
+        weights.zero_points = zeros;
+        expect_exact(weights, every_setting(), rng_);
+    }
+}
+
 TEST_P(Products, ReadTransposedAndInterleavedWeights) {
     for (const Format format : {"f32", "bf16", "f8_e4m3", "int4", "q4_0"}) {
         const int64_t cols = round_up(int64_t{291}, format.block_cols());

@@ -176,6 +176,22 @@ TEST_P(Decoding, AppliesZeroPointsAndGroupIndices) {
     }
 }
 
+TEST_P(Decoding, AppliesBiasesAndAnyZeroPoint) {
+    for (const Format format : {"int4", "uint8"}) {
+        Weights weights = random_weights(format, {1, 45, 328}, rng_);
+        const Floats scales = gaussian(int64_t{45} * 6, rng_), biases = gaussian(std::ssize(scales), rng_);
+        std::vector<uint8_t> zeros(scales.size());
+        for (uint8_t& zero : zeros) zero = rng_();
+        weights.block = {1, 64};
+        weights.scales = scales;
+        weights.biases = std::as_bytes(std::span(biases));
+        expect_exact(weights);
+        weights.biases = {};
+        weights.zero_points = zeros;
+        expect_exact(weights);
+    }
+}
+
 TEST_P(Decoding, QuantizersGiveTheCodesOfTheCpu) {
     using enum Precision;
     constexpr int64_t kCols = 299;

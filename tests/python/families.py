@@ -1,5 +1,6 @@
 """A small random model of each family, built and saved by `transformers`."""
 
+import importlib
 import json
 import subprocess
 import sys
@@ -30,6 +31,8 @@ LINEAR_ATTENTION = {
 }
 ROUTED = {"n_routed_experts": EXPERTS, "moe_intermediate_size": INNER, "routed_scaling_factor": 2.5}
 LATENT_ATTENTION = {"kv_lora_rank": 32, "q_lora_rank": 32, "first_k_dense_replace": 1}
+GLM5_ATTENTION = {"kv_lora_rank": 32, "q_lora_rank": 32, "index_n_heads": 2, "linear_num_heads": 2}
+KIMI_ATTENTION = {"kv_lora_rank": 32, "linear_num_heads": 2, "layer_types": ["linear_attention", "full_attention"]}
 GROUPS = {"n_group": 4, "topk_group": 2}
 
 # A test's name: the model_type, and its settings.
@@ -70,6 +73,68 @@ FAMILIES = {
     "olmoe": ("olmoe", {"num_experts": EXPERTS}),
     "llama4": ("llama4_text", {**LOCAL, "interleave_moe_layer_step": 2, "intermediate_size_mlp": 64}),
     "minimax_m2": ("minimax_m2", LOCAL),
+    "glm_moe_dsa": ("glm_moe_dsa", {**ROUTED, **LATENT_ATTENTION, "index_n_heads": 2}),
+    "glm5_next": (
+        "glm5_next_text",
+        {**ROUTED, "swiglu_limit": 1.0, "mlp_layer_types": ["dense", "sparse"], **GLM5_ATTENTION},
+    ),
+    "glm4v_moe": ("glm4v_moe_text", {**ROUTED, "first_k_dense_replace": 1, "head_dim": 128}),
+    "gemma4": (
+        "gemma4_text",
+        {**QWEN, "enable_moe_block": True, "top_k_experts": TOP_K, "hidden_size_per_layer_input": 0},
+    ),
+    "kimi_linear": ("kimi_linear", {**LOCAL, **GROUPS, **KIMI_ATTENTION, "moe_intermediate_size": INNER}),
+    "minimax_m3": (
+        "minimax_m3_vl_text",
+        {
+            **LOCAL,
+            "shared_intermediate_size": 160,
+            "dense_intermediate_size": 64,
+            "swiglu_limit": 1.0,
+            "mlp_layer_types": ["dense", "sparse"],
+        },
+    ),
+    "mistral4": ("mistral4", {**ROUTED, **LATENT_ATTENTION, **GROUPS}),
+    "mimo_v2_flash": ("mimo_v2_flash", {**ROUTED, **GROUPS, "num_key_value_heads": 1}),
+    "laguna": ("laguna", {**QWEN_SHARED, "moe_routed_scaling_factor": 2.5}),
+    "qwen3_omni_moe": ("qwen3_omni_moe_text", QWEN),
+    "qwen4_exp": ("qwen4_exp_text", {**QWEN_SHARED, **LINEAR_ATTENTION, "layer_types": ["linear_attention"] * 2}),
+    "qwen4_moe": ("qwen4_moe_text", {**QWEN_SHARED, **LINEAR_ATTENTION, "layer_types": ["linear_attention"] * 2}),
+    "granitemoehybrid": (
+        "granitemoehybrid",
+        {**LOCAL, "shared_intermediate_size": 160, "layer_types": ["attention"] * 2},
+    ),
+    "lfm2_moe": (
+        "lfm2_moe",
+        {**QWEN, "num_dense_layers": 1, "layer_types": ["conv", "full_attention"]},
+    ),
+    "step3p5": (
+        "step3p5",
+        {
+            "n_routed_experts": EXPERTS,
+            "moe_intermediate_size": INNER,
+            "share_expert_dim": 160,
+            "sliding_window": 4,
+            "moe_router_scaling_factor": 3.0,
+            "mlp_layer_types": ["dense", "sparse"],
+            "swiglu_limits": [0, 0.5],
+            "swiglu_limits_shared": [0, 1.0],
+        },
+    ),
+    "ernie4_5_moe": ("ernie4_5_moe", {"moe_num_experts": EXPERTS, "moe_k": TOP_K, "moe_intermediate_size": INNER}),
+    "hunyuan_v1_moe": ("hunyuan_v1_moe", {"num_experts": EXPERTS, "moe_topk": TOP_K, "head_dim": 128}),
+    "hy_v3": ("hy_v3", QWEN),
+    "phimoe": ("phimoe", {**LOCAL, "num_experts_per_tok": 2}),
+    "nemotron_latent": (
+        "nemotron_h",
+        {
+            **ROUTED,
+            **GROUPS,
+            "layers_block_type": ["attention", "moe"],
+            "moe_shared_expert_intermediate_size": 160,
+            "moe_latent_size": 64,
+        },
+    ),
     "nemotron_h": (
         "nemotron_h",
         {**ROUTED, **GROUPS, "layers_block_type": ["attention", "moe"], "moe_shared_expert_intermediate_size": 160},
@@ -77,18 +142,29 @@ FAMILIES = {
 }
 
 
+def class_for(config_class):
+    """The one that generates text, or else the bare model."""
+    module = importlib.import_module(config_class.__module__.replace("configuration_", "modeling_"))
+    names = [name for name, one in vars(module).items() if getattr(one, "config_class", None) is config_class]
+    ends = ("ForCausalLM", "ForConditionalGeneration", "Model")
+    return next(
+        getattr(module, name) for end in ends for name in names if name.endswith(end) and "PreTrained" not in name
+    )
+
+
 def build(name, **changes):
     """Every weight and bias of the experts is random, and large enough for clamps to bite."""
     model_type, settings = FAMILIES[name]
     torch.manual_seed(1)
     config = transformers.AutoConfig.for_model(model_type, **{**COMMON, **settings, **changes})
-    auto = transformers.AutoModel if name == "qwen3_vl_moe" else transformers.AutoModelForCausalLM
-    model = auto.from_config(config).eval().requires_grad_(False)
+    model = class_for(type(config))(config).eval().requires_grad_(False)
     for key, tensor in model.state_dict().items():
         if key.endswith("tid2eid"):
             tensor.copy_(torch.rand(VOCABULARY, EXPERTS).argsort()[:, :TOP_K])
         elif key.endswith("bias") and "norm" not in key:
             tensor.normal_(0, 0.3)
+        elif key.endswith(("router.scale", "per_expert_scale", "layernorm_2.weight")):
+            tensor.uniform_(0.5, 4)
         elif tensor.ndim > 1 and tensor.is_floating_point():
             tensor.normal_(0, 0.25 if name == "gpt_oss" and "experts" in key else 0.06)
     return model
@@ -105,9 +181,15 @@ def moe_blocks(model):
 
         return run
 
+    def branch(layer):
+        return lambda x, token_ids: layer.experts(layer.pre_feedforward_layernorm_2(x), *layer.router(x)[:0:-1])
+
+    layers = getattr(model, "model", model).layers
+    if hasattr(layers[0], "experts"):
+        return {number: branch(layer) for number, layer in enumerate(layers)}
     return {
         number: function(layer, block)
-        for number, layer in enumerate(getattr(model, "model", model).layers)
+        for number, layer in enumerate(layers)
         for block in layer.children()
         if hasattr(block, "experts")
     }

@@ -2,9 +2,12 @@
 
 import importlib
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import mlx.core as mx
+import numpy as np
 import pytest
 import torch
 from compressed_tensors import compressors, quantization
@@ -16,20 +19,73 @@ def transformers_decodes(codes, scales):
     return Fp8Dequantize(None)._dequantize_one(codes, scales, torch.float32)
 
 
-def gptqmodel_decodes(path, config):
-    """A file's matrices by their names. GPTQModel is installed without what it needs for quantizing and logging."""
-    root = Path(sys.prefix, "gptqmodel/gptqmodel")
-    if not root.exists():
-        pytest.skip("needs the GPTQModel that `make venv` installs")
-    for package in ("", ".utils", ".quantization", ".utils.logger", ".utils.torch"):
-        stand_in = mock.MagicMock(__path__=[str(root / package[1:])], __spec__=mock.Mock(_initializing=False))
-        sys.modules.setdefault("gptqmodel" + package, stand_in).HAS_NPU = False
+@contextmanager
+def _parts_of(package, left_out):
+    """A quantizer is installed without what it needs for quantizing and logging, so those modules are stand-ins."""
+    folder = Path(sys.prefix, "quantizers")
+    if not (folder / package).exists():
+        pytest.skip(f"needs the {package} that `make venv` installs")
+    for name in left_out:
+        path = [str(folder.joinpath(*name.split(".")))]
+        sys.modules[name] = mock.MagicMock(__path__=path, __spec__=mock.Mock(_initializing=False), HAS_NPU=False)
+        sys.modules[name].get_packing_device = lambda device: "cpu"
     try:
-        reader = importlib.import_module("gptqmodel.utils.model_dequant")
-        return reader.convert_gptq_file(path, torch.float32, config, "cpu")
+        yield importlib.import_module
     finally:
-        for name in [name for name in sys.modules if name.partition(".")[0] == "gptqmodel"]:
+        for name in [name for name in sys.modules if name.startswith(package)]:
             del sys.modules[name]
+
+
+def gptqmodel_decodes(path, config):
+    """A file's matrices by their names."""
+    left_out = ["gptqmodel" + part for part in ("", ".utils", ".quantization", ".utils.logger", ".utils.torch")]
+    with _parts_of("gptqmodel", left_out) as load:
+        return load("gptqmodel.utils.model_dequant").convert_gptq_file(path, torch.float32, config, "cpu")
+
+
+def auto_round(packing, bits, symmetric):
+    """A function from a matrix to the tensors that AutoRound packs, and what its own kernels take them for."""
+    packages = [
+        "auto_round" + part
+        for part in ("", ".utils", ".export", ".export.export_to_awq", "_extension", "_extension.torch")
+    ]
+    with _parts_of("auto_round", packages) as load:
+        awq = load("auto_round.export.export_to_awq.utils")
+        gptq = load("auto_round_extension.torch.qlinear_torch" + ("_zp" if packing == "auto_round:auto_gptq" else ""))
+
+    def quantize(weight):
+        (rows, cols), middle = weight.shape, 1 << bits - 1
+        scales = (weight.unflatten(1, (-1, 32)).abs().amax(-1) / middle).half()
+        zeros = torch.full(scales.shape, middle) + (0 if symmetric else torch.randint(-1, 2, scales.shape))
+        spread, offsets = scales.float().repeat_interleave(32, 1), zeros.repeat_interleave(32, 1)
+        linear = torch.nn.Linear(cols, rows, bias=False).requires_grad_(False)
+        linear.weight.copy_((((weight / spread).round() + offsets).clamp(0, 2 * middle - 1) - offsets) * spread)
+        if packing == "auto_round:auto_awq":
+            module = awq.WQLinear_GEMM.from_linear(
+                linear, bits, 32, scales=scales.T.contiguous(), zeros=zeros.T.contiguous()
+            )
+            return dict(module.state_dict()), awq.dequantize_gemm(
+                module.qweight, module.qzeros, module.scales.float(), bits, 32
+            ).T
+        module = gptq.QuantLinear(bits, 32, cols, rows, bias=False)
+        module.device = "cpu"
+        module.pack(linear, scales, zeros)
+        module.post_init()
+        return {key: part.clone() for key, part in module.state_dict().items()}, module.float()(torch.eye(cols)).T
+
+    return quantize
+
+
+def mlx_quantizes(weight, **scheme):
+    """A matrix or a bank: its tensors, and what MLX decodes them to."""
+
+    def to_torch(array):
+        return torch.from_numpy(np.array(array.view(mx.uint8))).view(getattr(torch, str(array.dtype).split(".")[-1]))
+
+    codes, *factors = mx.quantize(mx.array(weight.numpy()).astype(mx.bfloat16), **scheme)
+    exact = [one.astype(mx.float32) if one.dtype == mx.bfloat16 else one for one in factors]
+    parts = dict(zip(("weight", "scales", "biases"), map(to_torch, (codes, *factors)), strict=False))
+    return parts, to_torch(mx.dequantize(codes, *exact, **scheme, dtype=mx.float32))
 
 
 def compress(scheme, rows, cols, weight=None):
@@ -70,6 +126,10 @@ def _compressed(format, preset, **changes):
     return {"quant_method": "compressed-tensors"}, format, lambda weight: compress(scheme, *weight.shape, weight)
 
 
+def _int8_rows(weight):
+    return compress(quantization.preset_name_to_scheme("W8A8", ["Linear"]), *weight.shape, weight)
+
+
 def _nvfp4(weight):
     """Its own decoder rounds to bf16, so the values are from the formula."""
     parts, _ = compress(scheme_of("NVFP4A16"), *weight.shape, weight)
@@ -105,6 +165,8 @@ QUANTIZERS = {
     "mxfp4": _compressed("mxfp4_hf", "MXFP4A16"),
     "nvfp4": ({"quant_method": "compressed-tensors"}, "nvfp4_hf", _nvfp4),
     "int4": _compressed("int4", "W4A16", group_size=32),
+    "w8a8": ({"quant_method": "compressed-tensors", "format": "int-quantized"}, "int8", _int8_rows),
+    "w8a16": _compressed("uint8", "W8A16", strategy="group", group_size=32),
     "gptq": _gptq_or_awq("gptq"),
     "awq": _gptq_or_awq("awq"),
 }

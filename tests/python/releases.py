@@ -11,8 +11,12 @@ from compressed_tensors.entrypoints.convert.converters.modelopt_nvfp4 import Mod
 from safetensors.torch import save_file
 
 import families
+import moeq
+from models import relative_l2
+from moeq.transformers import from_pretrained
 from quantized import QUANTIZERS, compress, scheme_of
 
+X = torch.randn(20, 256, generator=torch.Generator().manual_seed(1))
 TOKENS = torch.randint(3, families.VOCABULARY, (2, 9), generator=torch.Generator().manual_seed(1))
 
 
@@ -44,7 +48,9 @@ class Release:
 
     def true_model(self):
         """By plain transformers, in float64."""
-        config = transformers.Qwen3MoeConfig(**{k: v for k, v in self.config.items() if k != "quantization_config"})
+        config = transformers.Qwen3MoeConfig(
+            **{k: v for k, v in self.config.items() if not k.startswith("quantization")}
+        )
         return transformers.Qwen3MoeForCausalLM.from_pretrained(
             None, config=config, state_dict=dict(self.true), dtype=torch.float64, experts_implementation="eager"
         ).requires_grad_(False)
@@ -66,6 +72,16 @@ def make_release(quantization_config, quantize):
         parts, release.true[name] = quantize(name, tensor) if name.endswith("_proj.weight") else (None, tensor)
         release.tensors |= {name: tensor} if parts is None else {name[:-6] + key: part for key, part in parts.items()}
     return release
+
+
+def assert_true(folder, release, whole=True):
+    """Each layer by `Checkpoint`, and the whole by `from_pretrained`."""
+    true, checkpoint = release.true_model(), moeq.Checkpoint(folder)
+    assert checkpoint.moe_layers == [0, 1]
+    for number, layer in enumerate(true.model.layers):
+        assert relative_l2(checkpoint.layer(number, precision="f32")(X), layer.mlp(X[None].double())[0]) < 1e-4
+    if whole:
+        assert relative_l2(logits(from_pretrained(folder, dtype="float32", precision="f32")), logits(true)) < 1e-4
 
 
 def described(*schemes):
@@ -98,6 +114,7 @@ LAYOUTS = {
     **{name: (config, quantize) for name, (config, _, quantize) in QUANTIZERS.items()},
     "fp8_tensor": _by_scheme(scheme_of("FP8")),
     "int4": _by_scheme(scheme_of("W4A16", group_size=32)),
+    "w8a16": _by_scheme(scheme_of("W8A16", strategy="group", group_size=32)),
     "int4_asymmetric": _by_scheme(scheme_of("W4A16_ASYM", group_size=32)),
     "gptq_reordered": (QUANTIZERS["gptq"][0] | {"desc_act": True, "sym": True}, _reordered_gptq),
     "modelopt": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, modelopt_nvfp4),

@@ -13,19 +13,9 @@ import moeq
 from models import Model, decode, experts_output, relative_l2, write_gguf
 from moeq.transformers import from_pretrained
 from quantized import compress, scheme_of
-from releases import LAYOUTS, described, logits, make_release, modelopt_nvfp4, release_of, save
+from releases import LAYOUTS, X, assert_true, described, make_release, modelopt_nvfp4, release_of, save
 
-X = torch.randn(20, 256, generator=torch.Generator().manual_seed(1))
 REFUSALS = (moeq.UnsupportedError, moeq.FileFormatError)
-
-
-def assert_true(folder, release):
-    """Each layer by `Checkpoint`, and the whole by `from_pretrained`."""
-    true, checkpoint = release.true_model(), moeq.Checkpoint(folder)
-    assert checkpoint.moe_layers == [0, 1]
-    for number, layer in enumerate(true.model.layers):
-        assert relative_l2(checkpoint.layer(number, precision="f32")(X), layer.mlp(X[None].double())[0]) < 1e-4
-    assert relative_l2(logits(from_pretrained(folder, dtype="float32", precision="f32")), logits(true)) < 1e-4
 
 
 def load_layers(path):
@@ -134,15 +124,15 @@ def write_with_keys(model, path, keys):
 
 
 @pytest.mark.parametrize("key", ["prism.hadamard.version", "prism.hadamard.block_size", "qwen3moe.weight_rotation"])
-def test_a_rotation_in_gguf_metadata_is_refused(cli, tmp_path, key):
+def test_a_rotation_that_is_not_described_in_full_is_refused(cli, tmp_path, key):
     path = write_with_keys(Model(), tmp_path / "m.gguf", {key: 1})
-    with pytest.raises(moeq.UnsupportedError, match=f"{key}.*rotat"):
+    with pytest.raises(moeq.UnsupportedError, match=r"(prism\.hadamard|weight_rotation).*rotat"):
         moeq.Checkpoint(path)
-    assert key in cli("verify", path, status=2).stderr
+    assert "rotat" in cli("verify", path, status=2).stderr
 
 
 @pytest.mark.parametrize("load", [moeq.Checkpoint, from_pretrained])
-def test_a_rotation_in_a_folder_is_refused(tmp_path, load):
+def test_an_unknown_rotation_in_a_folder_is_refused(tmp_path, load):
     (release_of("bf16").write(tmp_path) / "hadamard_packing.json").write_text('{"block_size": 128}')
     with pytest.raises(moeq.UnsupportedError, match=r"hadamard_packing\.json.*rotat"):
         load(tmp_path)

@@ -174,7 +174,7 @@ def extra(name):
         (lambda model: model.keys.pop("expert_used_count"), "has no qwen3moe.expert_used_count"),
         (lambda model: model.keys.update(expert_used_count=7), "expert_used_count is 7"),
         (lambda model: model.keys.update(expert_count="six"), "expert_count' must be an integer"),
-        (lambda model: model.keys.update(embedding_length=512), "ffn_gate_inp.weight' has shape"),
+        (lambda model: model.keys.update(embedding_length=512), "ffn_down_exps.weight' has shape"),
         (lambda model: model.keys.update(expert_group_count=2), "has no qwen3moe.expert_group_used_count"),
         (lambda model: model.keys.update(expert_gating_func=9), "expert_gating_func 9 is unknown"),
         (lambda model: model.keys.update(block_count=1), "is past block_count"),

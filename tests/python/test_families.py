@@ -1,16 +1,19 @@
 """Each family's MoE block, against `transformers`: from its folder, and from GGUF."""
 
 import functools
+import json
 
 import gguf
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import families
+import models
 import moeq
 from families import EXPERTS, FAMILIES, HIDDEN, TOP_K, VOCABULARY, edit_config
-from models import relative_l2
+from models import experts_output, relative_l2
 
 X = np.random.default_rng(1).normal(size=(40, HIDDEN)).astype(np.float32)
 TOKEN_IDS = np.random.default_rng(2).integers(0, VOCABULARY, len(X))
@@ -73,6 +76,30 @@ IN_GGUF = {
     "olmoe": ("olmoe", {}),
     "llama4": ("llama4", {}),
     "minimax_m2": ("minimax-m2", {"expert_gating_func": 2}),
+    "glm_moe_dsa": ("glm-dsa", V3_KEYS),
+    "glm5_next": ("glm5-next", {**V3_KEYS, "swiglu_clamp_exp": [1.0, 1.0]}),
+    "glm4v_moe": ("glm4moe", V3_KEYS),
+    "gemma4": ("gemma4", {"attention.layer_norm_rms_epsilon": 1e-6}),
+    "kimi_linear": ("kimi-linear", {"expert_gating_func": 2, "expert_weights_scale": 2.446, **GROUP_KEYS}),
+    "minimax_m3": (
+        "minimax-m3",
+        {**V3_KEYS, "expert_weights_scale": 2.0, "swiglu_clamp_exp": 1.0, "swiglu_clamp_shexp": 1.0},
+    ),
+    "mistral4": ("mistral4", {"expert_weights_norm": True, "expert_weights_scale": 2.5, **GROUP_KEYS}),
+    "mimo_v2_flash": ("mimo2", {"expert_weights_scale": 2.5, **GROUP_KEYS}),
+    "laguna": ("laguna", V3_KEYS),
+    "qwen4_exp": ("qwen4exp", {}),
+    "granitemoehybrid": ("granitehybrid", {}),
+    "lfm2_moe": ("lfm2moe", {"expert_gating_func": 2}),
+    "step3p5": (
+        "step35",
+        {**V3_KEYS, "expert_weights_scale": 3.0, "swiglu_clamp_exp": [0.0, 0.5], "swiglu_clamp_shexp": [0.0, 1.0]},
+    ),
+    "ernie4_5_moe": ("ernie4_5-moe", {}),
+    "hunyuan_v1_moe": ("hunyuan-moe", {}),
+    "hy_v3": ("hy_v3", {**V3_KEYS, "expert_weights_scale": 2.826}),
+    "phimoe": ("phimoe", {"expert_used_count": 2}),
+    "nemotron_latent": ("nemotron_h_moe", {**V3_KEYS, **GROUP_KEYS, "moe_latent_size": 64}),
     "nemotron_h": ("nemotron_h_moe", {"expert_weights_norm": True, "expert_weights_scale": 2.5, **GROUP_KEYS}),
 }
 GGUF_NAMES = {
@@ -81,26 +108,46 @@ GGUF_NAMES = {
     "router.bias": "ffn_gate_inp.bias",
     "e_score_correction_bias": "exp_probs_b.bias",
     "gate.e_score_correction_bias": "exp_probs_b.bias",
+    "gate.wg.weight": "ffn_gate_inp.weight",
+    "router.proj.weight": "ffn_gate_inp.weight",
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "pre_feedforward_layernorm_2.weight": "pre_ffw_norm_2.weight",
+    "expert_bias": "exp_probs_b.bias",
+    "gate.moe_statics.e_score_correction_bias": "exp_probs_b.bias",
+    "fc1_latent_proj.weight": "ffn_latent_down.weight",
+    "fc2_latent_proj.weight": "ffn_latent_up.weight",
     "gate.tid2eid": "ffn_gate_tid2eid.weight",
     "shared_expert_gate.weight": "ffn_gate_inp_shexp.weight",
     "input_linear.weight": "ffn_gate_up_shexp.weight",
     "output_linear.weight": "ffn_down_shexp.weight",
     **{f"experts.{p}_proj": f"ffn_{p}_exps.weight" for p in ("gate_up", "up", "down")},
     **{f"experts.{p}_proj_bias": f"ffn_{p}_exps.bias" for p in ("gate_up", "down")},
-    **{f"shared_expert{s}.{p}_proj.weight": f"ffn_{p}_shexp.weight" for p in ("gate", "up", "down") for s in ("", "s")},
+    **{
+        f"shared_{s}.{p}_proj.weight": f"ffn_{p}_shexp.weight"
+        for p in ("gate_up", "gate", "up", "down")
+        for s in ("expert", "experts", "mlp")
+    },
 }
 
 
-def write_gguf(name, path, more_keys=None, more_tensors=()):
-    architecture, keys = IN_GGUF[name]
+def start_gguf(path, architecture, keys):
     writer = gguf.GGUFWriter(path, architecture)
     sizes = {"block_count": 2, "embedding_length": HIDDEN, "expert_count": EXPERTS, "expert_used_count": TOP_K}
     adders = {int: writer.add_uint32, bool: writer.add_bool, float: writer.add_float32, list: writer.add_array}
-    for key, value in {**sizes, **keys, **(more_keys or {})}.items():
+    for key, value in {**sizes, **keys}.items():
         adders[type(value)](f"{architecture}.{key}", value)
+    return writer
+
+
+def write_gguf(name, path, more_keys=None, more_tensors=(), architecture=None):
+    writer = start_gguf(path, architecture or IN_GGUF[name][0], IN_GGUF[name][1] | (more_keys or {}))
     for number, layer in enumerate(getattr(build(name), "model", build(name)).layers):
         parts = [part for key, part in layer.named_children() if hasattr(part, "experts") or key == "shared_mlp"]
-        for key, tensor in (item for part in parts for item in part.state_dict().items()):
+        items = [item for part in parts for item in part.state_dict().items()]
+        if name == "gemma4":
+            items = [item for item in layer.state_dict().items() if item[0] in GGUF_NAMES]
+        for key, tensor in items:
             array = tensor.numpy().astype(np.int32 if "tid2eid" in key else np.float32)
             array = array.swapaxes(1, 2) if array.ndim == 3 and name in ("gpt_oss", "llama4") else array
             pieces = {GGUF_NAMES[key]: array}
@@ -132,15 +179,120 @@ def test_a_prediction_block_of_deepseek_v4_counts_only_if_it_is_there(tmp_path):
     assert moeq.Checkpoint(path).moe_layers == [0]
 
 
-def test_latent_experts_are_refused_by_name(tmp_path):
-    edit_config(save("nemotron_h", tmp_path), lambda config: config.update(moe_latent_size=32))
-    for path in (tmp_path, write_gguf("nemotron_h", tmp_path / "m.gguf", {"moe_latent_size": 32})):
-        with pytest.raises(moeq.UnsupportedError, match="moe_latent_size"):
-            moeq.Checkpoint(path)
+def test_kimi_k3s_latent_experts_have_a_norm_and_soft_limits(tmp_path, cli):
+    """transformers lacks the model, so this follows the graph of llama.cpp."""
+    linear = families.build("kimi_linear")
+    block, width = linear.model.layers[1].mlp, 64
+    gate, up = torch.randn(2, EXPERTS, 96, width) / 2
+    down, norm = torch.randn(EXPERTS, width, 96) / 10, torch.rand(width) + 0.5
+    into, out_of = torch.randn(width, HIDDEN) / 16, torch.randn(HIDDEN, width) / 8
+    shared = {part: getattr(block.shared_experts, f"{part}_proj").weight for part in ("gate", "up", "down")}
+
+    def situ(gate, up):
+        return 4 * np.tanh(gate / 4) / (1 + np.exp(-gate)) * 2 * np.tanh(up / 2)
+
+    _, shares, ids = block.gate(torch.from_numpy(X))
+    sums = experts_output(gate.numpy(), up.numpy(), down.numpy(), X @ into.numpy().T, ids.numpy(), shares.numpy(), situ)
+    want = sums / np.sqrt(np.mean(sums**2, -1, keepdims=True) + 1e-5) * norm.numpy() @ out_of.numpy().T
+    want += situ(X @ shared["gate"].numpy().T, X @ shared["up"].numpy().T) @ shared["down"].numpy().T
+
+    named = {
+        "gate.weight": ("ffn_gate_inp.weight", block.gate.weight),
+        "gate.e_score_correction_bias": ("exp_probs_b.bias", block.gate.e_score_correction_bias),
+        "routed_expert_down_proj.weight": ("ffn_routed_down.weight", into),
+        "routed_expert_up_proj.weight": ("ffn_routed_up.weight", out_of),
+        "routed_expert_norm.weight": ("ffn_routed_norm.weight", norm),
+        **{f"shared_experts.{part}_proj.weight": (f"ffn_{part}_shexp.weight", one) for part, one in shared.items()},
+    }
+    banks = {("w1", "gate"): gate, ("w3", "up"): up, ("w2", "down"): down}
+    tensors = {name: tensor for name, (_, tensor) in named.items()}
+    tensors |= {f"experts.{e}.{name}.weight": bank[e] for (name, _), bank in banks.items() for e in range(EXPERTS)}
+    save_file(
+        {f"language_model.model.layers.1.block_sparse_moe.{k}": v.clone() for k, v in tensors.items()},
+        tmp_path / "model.safetensors",
+    )
+    text = {
+        "model_type": "kimi_linear",
+        "hidden_size": HIDDEN,
+        "num_hidden_layers": 2,
+        "first_k_dense_replace": 1,
+        "num_experts": EXPERTS,
+        "num_experts_per_token": TOP_K,
+        "num_expert_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.446,
+        "rms_norm_eps": 1e-5,
+        "hidden_act": "situ",
+        "activation_situ_beta": 4,
+        "activation_situ_linear_beta": 2,
+        "routed_expert_hidden_size": width,
+        "latent_moe_use_norm": True,
+    }
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "kimi_k3", "text_config": text}))
+
+    keys = {
+        **V3_KEYS,
+        **GROUP_KEYS,
+        "expert_weights_scale": 2.446,
+        "expert_latent_length": width,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "activation.situ_beta": 4.0,
+        "activation.situ_linear_beta": 2.0,
+    }
+    writer = start_gguf(tmp_path / "m.gguf", "kimi-k3", keys)
+    for name, tensor in (*named.values(), *((f"ffn_{part}_exps.weight", bank) for (_, part), bank in banks.items())):
+        writer.add_tensor(f"blk.1.{name}", tensor.numpy())
+    for path in (tmp_path, models.write_gguf(tmp_path / "m.gguf", writer, {})):
+        layer = moeq.Checkpoint(path).layer(1, precision="f32")
+        assert (layer.hidden_size, layer.experts.hidden_size) == (HIDDEN, width)
+        assert relative_l2(layer(X), want) < 1e-5
+        assert " 0 failed" in cli("verify", path).stdout
 
 
-# The converter takes neither a bare backbone nor DeepSeek-V4 as transformers saves it.
-NOT_CONVERTED = {"qwen3_vl_moe", "deepseek_v4"}
+@pytest.mark.parametrize(
+    ("name", "model_type"),
+    [("deepseek_v4", "deepseek_v41_text"), ("deepseek_v4", "deepseek_ref"), ("deepseek_v3", "deepseek_v3")],
+)
+def test_deepseeks_own_names(tmp_path, name, model_type):
+    build(name).save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for old, new in {
+        "model.": "",
+        ".mlp.": ".ffn.",
+        "e_score_correction_": "",
+        "gate_proj": "w1",
+        "up_proj": "w3",
+        "down_proj": "w2",
+    }.items():
+        tensors = {key.replace(old, new): tensor.clone() for key, tensor in tensors.items()}
+    save_file(tensors | {"layers.1.ffn.gate.bias_vl": torch.ones(EXPERTS)}, tmp_path / "model.safetensors")
+    edit_config(tmp_path, lambda config: config.update(model_type=model_type))
+    assert_matches(tmp_path, build(name))
+
+
+@pytest.mark.parametrize("in_gguf", [False, True])
+def test_the_experts_of_an_unknown_family_open_alone(tmp_path, in_gguf):
+    if in_gguf:
+        path = write_gguf("qwen2_moe", tmp_path / "m.gguf", architecture="new")
+    else:
+        path = save("qwen2_moe", tmp_path)
+        (path / "config.json").write_text('{"model_type": "new"}')
+    with pytest.raises(moeq.UnsupportedError, match=r"'new' is not one of .* experts only"):
+        moeq.Checkpoint(path)
+    checkpoint = moeq.Checkpoint(path, experts_only=True)
+    assert (checkpoint.architecture, checkpoint.moe_layers, checkpoint.weights(1).router) == ("new", [0, 1], None)
+    with pytest.raises(moeq.UnsupportedError, match="pass activation="):
+        checkpoint.experts(1)
+    with pytest.raises(ValueError, match="for its experts only"):
+        checkpoint.layer(1)
+    ids, shares = torch.rand(len(X), EXPERTS).argsort()[:, :TOP_K], torch.rand(len(X), TOP_K)
+    want = build("qwen2_moe").model.layers[1].mlp.experts(torch.from_numpy(X), ids, shares)
+    assert relative_l2(checkpoint.experts(1, activation="silu", precision="f32")(X, ids, shares), want) < 1e-5
+
+
+# The converter takes neither a bare text model nor these as transformers saves them.
+NOT_CONVERTED = {"qwen3_vl_moe", "deepseek_v4", "glm5_next", "glm4v_moe", "gemma4", "kimi_linear", "minimax_m3"}
+NOT_CONVERTED |= {"mistral4", "mimo_v2_flash", "qwen4_exp", "step3p5", "hunyuan_v1_moe", "phimoe"}
 
 
 @pytest.fixture(scope="module")

@@ -372,7 +372,7 @@ UP = BLOCK + "experts.1.up_proj."
         ({UP + "bias": torch.ones(8)}, "up_proj.bias' is part of the layer"),
         ({UP + "weight": torch.ones(8, HIDDEN).half()}, "is f16, and is not stored as the first expert's f32"),
         ({UP + "weight": torch.ones(HIDDEN, 8)}, r"has shape \[384, 8\], and must have \[8, 384\]"),
-        ({UP + "weight": torch.ones(8, HIDDEN, dtype=torch.int8)}, "holds 8-bit integers"),
+        ({UP + "weight": torch.ones(8, HIDDEN, dtype=torch.int16)}, "holds 'I16'"),
         (
             {UP + "weight": random_bytes(8, HIDDEN // 2), UP + "weight_scale": torch.ones(8, HIDDEN // 32)},
             "neither MXFP4 nor NVFP4",

@@ -101,13 +101,33 @@ def test_gpt_oss_runs_from_its_mxfp4_blocks(tmp_path):
 
 GGUF_FAMILIES = ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe", "granitemoeshared", "gpt_oss"]
 GGUF_FAMILIES += ["glm4_moe", "glm4_moe_lite", "minimax_m2", "deepseek_v2_lite", "deepseek_v3"]
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 5e4,
+    "factor": 8.0,
+    "original_max_position_embeddings": 64,
+    "beta_fast": 16.0,
+}
+GGUF_CHANGES = {
+    "qwen3_moe": {"head_dim": 64, "rope_parameters": YARN},
+    "deepseek_v3": {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
+    "granitemoe": {
+        "embedding_multiplier": 12.0,
+        "residual_multiplier": 0.2,
+        "attention_multiplier": 0.02,
+        "logits_scaling": 6.0,
+        "tie_word_embeddings": True,
+    },
+    "gpt_oss": {"sliding_window": 4},
+    "glm4_moe": {"attention_bias": True, "use_qk_norm": True},
+}
 
 
 @pytest.fixture(scope="module")
 def gguf_folders(tmp_path_factory, llama_cpp_source):
     folders = {name: tmp_path_factory.mktemp(name) for name in GGUF_FAMILIES}
     for name, folder in folders.items():
-        families.save(name, families.build(name, **({"head_dim": 64} if name == "qwen3_moe" else {})), folder)
+        families.save(name, families.build(name, **GGUF_CHANGES.get(name, {})), folder)
     convert_to_gguf(llama_cpp_source, folders)
     return folders
 
@@ -118,11 +138,7 @@ def test_llama_cpps_conversion_keeps_the_logits(gguf_folders, name):
     want = logits(transformers.AutoModelForCausalLM.from_pretrained(folder))
     loaded = from_pretrained(folder / "m.gguf", config=folder, precision="f32")
     assert relative_l2(logits(loaded), want) < 1e-5
-    if name.startswith("qwen"):
-        assert relative_l2(logits(from_pretrained(folder, gguf_file="m.gguf", precision="f32")), want) < 1e-5
-    else:
-        with pytest.raises(moeq.UnsupportedError, match="pass config="):
-            from_pretrained(folder / "m.gguf")
+    assert relative_l2(logits(from_pretrained(folder, gguf_file="m.gguf", precision="f32")), want) < 1e-5
 
 
 def test_a_gguf_file_with_the_wrong_config_is_refused(gguf_folders):
@@ -173,6 +189,14 @@ def test_a_model_that_shares_the_config_is_left_alone():
     assert torch.equal(logits(other), want)
 
 
+def test_an_activation_that_moeq_lacks_stays_with_pytorch(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(transformers.logging.get_logger("transformers"), "propagate", True)
+    model = families.build("mixtral", hidden_act="mish")
+    want = logits(model)
+    assert relative_l2(logits(accelerate(model, precision="f32")), want) < 1e-5
+    assert "lacks the activation of MixtralExperts" in caplog.text
+
+
 def test_the_id_for_another_ranks_expert_is_skipped():
     experts = families.build("mixtral").model.layers[0].mlp.experts
     x, ids, shares = torch.randn(5, 256), torch.randint(8, (5, 3)), torch.rand(5, 3)
@@ -189,8 +213,6 @@ def test_the_id_for_another_ranks_expert_is_skipped():
         (lambda experts: None, {"format": "q4_k"}, "256.*choose another down_format"),
         (lambda experts: None, {"format": "iq2_xxs"}, "iq2_xxs"),
         (lambda experts: None, {"precision": "f8"}, "precision"),
-        (lambda experts: setattr(experts, "act_fn", torch.nn.Mish()), {}, r"layers\.1.*activation that moeq lacks"),
-        (lambda experts: setattr(experts, "has_post_expert_norm", True), {}, "norm after each expert"),
         (lambda experts: experts.to("meta"), {}, "is offloaded"),
         (lambda experts: experts.to(torch.float8_e4m3fn), {}, "from_pretrained"),
     ],
@@ -294,9 +316,6 @@ def test_what_would_lose_weights_is_refused(tmp_path):
     model = families.build("mixtral")
     model.save_pretrained(tmp_path)
     for moved in (accelerate(model), from_pretrained(tmp_path)):
-        for part in (moved, moved.model):
-            with pytest.raises(moeq.UnsupportedError, match="missing from the saved files"):
-                part.save_pretrained(tmp_path / "out")
         with pytest.raises(ValueError, match="already"):
             accelerate(moved)
     with pytest.raises(moeq.UnsupportedError, match="has no experts"):

@@ -48,7 +48,7 @@ class _Model:
     def __init__(self, path: Path, top_k: int) -> None:
         in_gguf = path.is_dir() and not any(path.glob("*.safetensors"))
         files = sorted(file for file in path.glob("*.gguf") if not file.name.startswith("mmproj")) if in_gguf else []
-        self.checkpoint = moeq.Checkpoint(files[0] if files else path)
+        self.checkpoint = moeq.Checkpoint(files[0] if files else path, experts_only=True)
         if len(files) > len(self.checkpoint.files):
             raise ValueError(f"{path} holds several GGUF models: give one's file as weight_path")
         self.buffers, self.exporter = Buffers(top_k), ThreadPoolExecutor(1, "moeq-export")
@@ -120,9 +120,11 @@ class KTMoEWrapper:
         self._options: Any = {"threads": cpuinfer_threads, "partitions": partitions, "precision": precision}
         limit = swiglu_limit or math.inf
         given = moeq.Activation("silu", swiglu_alpha or 1, limit, limit, up_offset=1 if swiglu_alpha else 0)
-        self._activation = given if swiglu_limit or swiglu_alpha else None
 
         self._model = _Model.at(weight_path, self.num_experts_per_tok)
+        # The host's arguments describe SwiGLU, which is all that ktransformers runs.
+        is_known = self._model.checkpoint._core.knows_family
+        self._activation = given if swiglu_limit or swiglu_alpha or not is_known else None
         self._source = self._model.checkpoint.weights(layer_idx)
         if self._source.up.shape[1:] != (moe_intermediate_size, hidden_size):
             raise ValueError(
@@ -140,7 +142,7 @@ class KTMoEWrapper:
     def _refuse_fused_shared_experts(self) -> None:
         """SGLang then adds to both counts. Redundant experts add only to the first."""
         stored, top_k = self._source.up.shape[0], self._source.top_k
-        if self.num_experts > stored and self.num_experts_per_tok > top_k:
+        if self.num_experts > stored and self.num_experts_per_tok > top_k > 0:
             raise moeq.UnsupportedError(
                 f"layer {self.layer_idx} arrives with {self.num_experts} experts and {self.num_experts_per_tok} for a "
                 f"token, and the checkpoint has {stored} and {top_k}: its shared expert is fused with the others. "
@@ -255,6 +257,8 @@ class KTMoEWrapper:
         format = _EXPORTING.get(self.method)
         plain = source.gate is not None and all(
             one.format == format
+            and one.biases is None
+            and not one.hadamard_block
             and all(extra is None for extra in (one.zero_points, one.group_index, one.expert_scales, one.input_scales))
             for one in (source.gate, source.up, source.down)
         )

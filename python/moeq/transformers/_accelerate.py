@@ -18,6 +18,7 @@ from moeq._quantize import Formats
 from moeq.torch import _FLOATS
 from moeq.transformers._activation import find_activation
 from moeq.transformers._adapters import problem_with
+from moeq.transformers._held import has_norm
 from moeq.transformers._layout import Layout
 from moeq.transformers._modules import Site, find_sites
 
@@ -27,14 +28,13 @@ if TYPE_CHECKING:
 Model = TypeVar("Model", bound=torch.nn.Module)
 
 
-def _check(site: Site, formats: Formats) -> moeq.Activation:
-    if getattr(site.module, "has_post_expert_norm", False):
-        site.refuse("has a norm after each expert, which moeq lacks")
+def _check(site: Site, formats: Formats) -> None:
     for problem in filter(None, map(problem_with, site.wrappers())):
         site.refuse(problem)
     layout = Layout.of(site.module)
     for name, tensor in (*site.module.named_parameters(), *site.module.named_buffers()):
-        if name not in layout.names and _core.is_harmless_tensor(f".{name}"):
+        of_norm = has_norm(site.module) and name.startswith("post_expert_norm.")
+        if name not in layout.names and (of_norm or _core.is_harmless_tensor(f".{name}")):
             continue
         if name not in layout.names or tensor.dtype not in _FLOATS:
             site.refuse(
@@ -47,14 +47,13 @@ def _check(site: Site, formats: Formats) -> moeq.Activation:
     _, up, down = layout.views(site.module)
     assert up is not None and down is not None
     formats.check(hidden=up.shape[2], intermediate=down.shape[2])
-    return find_activation(site)
 
 
 class _Move:
     """One layer on its way. Until `finish`, `undo` gives the model back as it was."""
 
-    def __init__(self, site: Site, activation: moeq.Activation, formats: Formats, options: Options) -> None:
-        self.site, self.held = site, site.describe_weights()
+    def __init__(self, site: Site, formats: Formats, options: Options) -> None:
+        self.site, self.held, self.activation = site, site.describe_weights(), find_activation(site)
         layout, module = self.held.layout, site.module
 
         def weights(tensor: Tensor | None, format: str | None) -> Any:
@@ -70,7 +69,7 @@ class _Move:
             self.parts = ExpertParts(
                 list(map(weights, layout.views(module), formats)),
                 [None if bias is None else bias.cpu() for bias in biases],
-                activation,
+                self.activation or "silu",
                 site.is_llama4,
                 options,
             )
@@ -96,7 +95,7 @@ class _Move:
 
     def finish(self) -> None:
         self.site.drop_weights(self.held)
-        self.site.install(self.experts, self.parts)
+        self.site.install(self.experts, self.parts, self.parts.nbytes, self.activation is not None)
 
 
 def _check_memory(site: Site) -> None:
@@ -109,6 +108,25 @@ def _check_memory(site: Site) -> None:
         )
 
 
+def move(sites: list[Site], formats: Formats, options: Options) -> None:
+    """All of them, or none."""
+    for site in sites:
+        _check(site, formats)
+    uses = Counter(id(tensor) for site in sites for tensor in site.module.parameters())
+    moves: list[_Move] = []
+    try:
+        for site in tqdm(sites, desc="Quantizing experts" if any(formats) else "Packing experts"):
+            _check_memory(site)
+            moves.append(_Move(site, formats, options))
+            moves[-1].free_originals(uses)
+    except BaseException:
+        while moves:
+            moves.pop().undo()
+        raise
+    for one in moves:
+        one.finish()
+
+
 def accelerate(
     model: Model, format: str | None = None, *, down_format: str | None = None, **options: Unpack[Options]
 ) -> Model:
@@ -118,19 +136,5 @@ def accelerate(
     interrupted, the model is as it was.
     """
     core_options(options)
-    formats, sites = Formats.of(format, down_format), find_sites(model)
-    activations = [_check(site, formats) for site in sites]
-    uses = Counter(id(tensor) for site in sites for tensor in site.module.parameters())
-    moves: list[_Move] = []
-    try:
-        for site, activation in tqdm(list(zip(sites, activations, strict=True)), desc="Packing experts"):
-            _check_memory(site)
-            moves.append(_Move(site, activation, formats, options))
-            moves[-1].free_originals(uses)
-    except BaseException:
-        while moves:
-            moves.pop().undo()
-        raise
-    for move in moves:
-        move.finish()
+    move(find_sites(model), Formats.of(format, down_format), options)
     return model

@@ -1,11 +1,13 @@
 """An experts module defines its activation in code, with no flag for a clamp. So candidates are tried against it."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from transformers.utils.logging import get_logger
 
 import moeq
 from moeq.transformers._layout import Layout, activate
@@ -26,6 +28,9 @@ def _candidates(module: Any) -> Iterator[moeq.Activation]:
             yield moeq.Activation(kind, output_limit=limit, up_limit=limit)
         for alpha in settings("alpha"):
             yield moeq.Activation("silu", alpha, gate_limit=limit, up_limit=limit, up_offset=1)
+    soft_limits = (*settings("softcap"), *settings("beta"))
+    for gate_limit, up_limit in itertools.product(soft_limits, (*soft_limits, math.inf)):
+        yield moeq.Activation("situ", gate_limit=gate_limit, up_limit=up_limit)
 
 
 def _in_moeq(activation: moeq.Activation, gated: bool) -> Any:
@@ -37,7 +42,8 @@ def _in_moeq(activation: moeq.Activation, gated: bool) -> Any:
     return expert(_PAIRS, np.zeros((len(_PAIRS), 1), np.int32), np.ones((len(_PAIRS), 1)))[:, 0]
 
 
-def find_activation(site: Site) -> moeq.Activation:
+def find_activation(site: Site) -> moeq.Activation | None:
+    """None if moeq lacks it."""
     module, pairs = site.module, torch.from_numpy(_PAIRS).clone()
     gated = Layout.of(module).gated
     with torch.no_grad():
@@ -46,4 +52,7 @@ def find_activation(site: Site) -> moeq.Activation:
     for activation in _candidates(module):
         if (np.abs(_in_moeq(activation, gated) - wanted.numpy()) <= tolerance).all():
             return activation
-    site.refuse("has an activation that moeq lacks")
+    get_logger("transformers").warning_once(  # type: ignore[attr-defined]
+        f"moeq lacks the activation of {type(module).__name__}, so PyTorch applies it between the products, which is slower"
+    )
+    return None

@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import gguf
 import huggingface_hub
 import torch
 import transformers
+from safetensors import safe_open
 
 import moeq
 from moeq.torch import _FLOATS
@@ -68,24 +68,6 @@ def read_json(path: Path, reader: Any) -> Any:
         return reader.from_pretrained(folder)
 
 
-def config_in_gguf(checkpoint: moeq.Checkpoint) -> Any:
-    first, architecture = checkpoint.files[0], checkpoint.architecture
-    if architecture not in ("qwen2moe", "qwen3moe") or gguf.GGUFReader(first).get_field(
-        f"{architecture}.rope.scaling.type"
-    ):
-        raise moeq.UnsupportedError(
-            f"transformers cannot take the whole config from this GGUF file of {architecture}: "
-            "pass config= with the name or folder of the original model"
-        )
-    config = transformers.AutoConfig.from_pretrained(first.parent, gguf_file=first.name)
-    # It leaves these at their defaults.
-    config.vocab_size = checkpoint.tensor("token_embd.weight").shape[0]
-    config.head_dim = checkpoint.tensor("blk.0.attn_q.weight").shape[0] // config.num_attention_heads
-    if shared := checkpoint.weights(checkpoint.moe_layers[0]).shared_up:
-        config.shared_expert_intermediate_size = shared.shape[0]
-    return config
-
-
 def class_for(config: Any) -> Any:
     """The class that the files were saved from, or else the one that generates text."""
     for name in config.architectures or ():
@@ -99,8 +81,7 @@ def class_for(config: Any) -> Any:
 
 def stored_dtype(config: Any, checkpoint: moeq.Checkpoint) -> Any:
     """The config's, or else that of the embeddings."""
-    stored = next(
-        (checkpoint.tensor(name).format for name in checkpoint.tensor_names if "embed_tokens.w" in name), None
-    )
-    in_files = next((dtype for dtype, format in _FLOATS.items() if format == stored), torch.float32)
+    names = (name for name in checkpoint.tensor_names if name.endswith("embed_tokens.weight"))
+    stored = [safe_open(checkpoint._core.file_of(name), "pt").get_slice(name).get_dtype().lower() for name in names]
+    in_files = next((dtype for dtype, format in _FLOATS.items() if format in stored), torch.float32)
     return config.dtype or config.get_text_config(decoder=True).dtype or in_files

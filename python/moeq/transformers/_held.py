@@ -26,6 +26,20 @@ class Update(NamedTuple):
     scaling: float
 
 
+def has_norm(module: Any) -> bool:
+    """After each expert."""
+    return getattr(module, "has_post_expert_norm", False)
+
+
+def sum_slots(module: Any, outputs: Tensor, ids: Tensor, weights: Tensor | None) -> Tensor:
+    """`outputs` has a row for each slot."""
+    slots = ids.flatten()
+    if has_norm(module):
+        outputs = module._apply_post_expert_norm(outputs, slots.clamp(min=0))
+    outputs = outputs if weights is None else outputs * weights.float().reshape(-1, 1)
+    return outputs.masked_fill(slots[:, None] < 0, 0).view(*ids.shape, outputs.shape[1]).sum(1)
+
+
 @dataclass
 class Held:
     layout: Layout
@@ -33,6 +47,9 @@ class Held:
     dtype: torch.dtype
     parts: ExpertParts | None
     """None if the experts are spread over processes."""
+    fused: bool = True
+    """Whether moeq has the module's activation."""
+    nbytes: int = 0
     merged: dict[int, Update] = field(default_factory=dict)
     """By a number that no other merge has."""
     active: list[Update] = field(default_factory=list)
@@ -54,8 +71,9 @@ class Held:
                 outputs = outputs.index_add_(0, slots, change.to(outputs), alpha=update.scaling)
         return outputs
 
-    def run_updated(self, module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        """Quantized weights cannot take an update, so it is added to each product, between moeq's calls."""
+    def run_apart(self, module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        """A call for each product, with the module's own activation. Quantized weights cannot take an update, so it
+        is added to the products."""
         parts, (first_name, down_name) = self.parts, self.layout.matrices
         assert parts is not None
         if not self.products:
@@ -71,8 +89,7 @@ class Held:
         first = self._low_rank(first_name, tokens.repeat_interleave(ids.shape[1], 0), slots, first)
         inner = activate(module, add_bias(first * shares if parts.weight_before_expert else first, first_name))
         y = add_bias(self._low_rank(down_name, inner, slots, down(inner, slots[:, None])[:, 0]), down_name)
-        y = (y if parts.weight_before_expert else y * shares).masked_fill(slots[:, None] < 0, 0)
-        return y.view(*ids.shape, y.shape[1]).sum(1).to(x.dtype)
+        return sum_slots(module, y, ids, None if parts.weight_before_expert else weights).to(x.dtype)
 
     def entries(self, module: Any) -> Iterator[tuple[str, Deferred]]:
         """For a `state_dict`. Quantized weights decode to float32, which holds them exactly."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from dataclasses import dataclass
 from functools import partial
 from types import MethodType
@@ -17,8 +18,8 @@ from transformers.models.llama4.modeling_llama4 import Llama4TextExperts
 import moeq
 import moeq.torch
 from moeq._parts import ExpertParts
-from moeq.transformers import _adapters
-from moeq.transformers._held import Held, add_entries, check_entries
+from moeq.transformers import _adapters, _saving, _sizes
+from moeq.transformers._held import Held, add_entries, check_entries, has_norm, sum_slots
 from moeq.transformers._layout import Layout
 
 _IMPLEMENTATION = "moeq"
@@ -29,8 +30,12 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     if getattr(module, "_is_expert_parallel", False):
         top_k_index = top_k_index.masked_fill(top_k_index == module.moeq.num_experts, -1)
     held: Held = module.moeq_held
-    if held.merged or held.active:
-        return held.run_updated(module, hidden_states, top_k_index, top_k_weights)
+    if held.merged or held.active or not held.fused:
+        return held.run_apart(module, hidden_states, top_k_index, top_k_weights)
+    if has_norm(module):
+        slots, tokens = top_k_index.reshape(-1, 1), hidden_states.float().repeat_interleave(top_k_index.shape[1], 0)
+        outputs = module.moeq(tokens, slots, torch.ones_like(slots, dtype=torch.float32))
+        return sum_slots(module, outputs, top_k_index, top_k_weights).to(hidden_states.dtype)
     y: Tensor = module.moeq(hidden_states, top_k_index, top_k_weights)
     return y
 
@@ -67,7 +72,12 @@ class Site:
 
     @property
     def layer(self) -> int:
-        return next(int(part) for part in self.name.split(".") if part.isdigit())
+        return next((int(part) for part in self.name.split(".") if part.isdigit()), -1)
+
+    @property
+    def tower(self) -> str:
+        """Its name, up to the layer's number."""
+        return re.split(r"(?<=\.)\d+\.", self.name)[0]
 
     def refuse(self, reason: str) -> NoReturn:
         raise moeq.UnsupportedError(f"{self.name} ({type(self.module).__name__}) {reason}")
@@ -94,10 +104,10 @@ class Site:
             delattr(self.module, name)
             setattr(self.module, name, torch.empty(0, device="cpu"))
 
-    def install(self, experts: torch.nn.Module, parts: ExpertParts | None) -> None:
+    def install(self, experts: torch.nn.Module, parts: ExpertParts | None, nbytes: int, fused: bool) -> None:
         """After `drop_weights`."""
-        module = self.module
-        module.moeq, module.moeq_held.parts = experts, parts
+        module, held = self.module, self.module.moeq_held
+        module.moeq, held.parts, held.nbytes, held.fused = experts, parts, nbytes, fused
         module.register_state_dict_post_hook(add_entries)
         module.register_load_state_dict_pre_hook(check_entries)
         module.named_parameters = MethodType(_adapters.named_parameters, module)
@@ -106,7 +116,8 @@ class Site:
             _adapters.take_over(wrapper)
         for _, owner in self.ancestors():
             if isinstance(owner, PreTrainedModel):
-                owner.save_pretrained = partial(_save_only_adapters, owner)  # type: ignore[method-assign]
+                for method in (_saving.save_pretrained, _sizes.num_parameters, _sizes.get_memory_footprint):
+                    setattr(owner, method.__name__, partial(method, owner))
         if self.is_llama4:
             module.forward = MethodType(_forward, module)
             name, block = next(named for named in self.ancestors() if hasattr(named[1], "shared_expert"))
@@ -115,12 +126,6 @@ class Site:
         # A config of its own: others may share the model's, or change the implementation in it.
         module.config = copy.deepcopy(module.config)
         module.config._experts_implementation = _IMPLEMENTATION
-
-
-def _save_only_adapters(model: PreTrainedModel, *arguments: Any, **keywords: Any) -> None:
-    if not model._hf_peft_config_loaded:
-        raise moeq.UnsupportedError("this model's experts are in moeq, and would be missing from the saved files")
-    type(model).save_pretrained(model, *arguments, **keywords)
 
 
 def find_sites(model: torch.nn.Module) -> list[Site]:

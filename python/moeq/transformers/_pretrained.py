@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,10 +19,14 @@ import moeq.distributed
 import moeq.torch
 from moeq._context import Options, core_options
 from moeq._quantize import Formats
+from moeq.transformers._accelerate import move
 from moeq.transformers._activation import find_activation
-from moeq.transformers._files import class_for, config_in_gguf, locate, locate_base_model, read_json, stored_dtype
-from moeq.transformers._modules import find_sites
-from moeq.transformers._tensors import folder_tensors, gguf_tensors, refuse_unread
+from moeq.transformers._files import class_for, locate, locate_base_model, read_json, stored_dtype
+from moeq.transformers._gguf_config import config_in_gguf
+from moeq.transformers._modules import Site, find_sites
+from moeq.transformers._saving import without_experts
+from moeq.transformers._sources import check_shapes, is_saved_by_moeq, saved_parts, served_layers
+from moeq.transformers._tensors import folder_tensors, gguf_tensors, read_tensor, refuse_unread
 
 _HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 _MOEQ_KEYWORDS = tuple(Options.__annotations__)
@@ -34,8 +39,8 @@ _REFUSED_KEYWORDS = {
 
 @register_quantization_config("moeq")
 class _Config(QuantizationConfigMixin):
-    def __init__(self, **ignored: object) -> None:
-        self.quant_method = "moeq"  # type: ignore[assignment]
+    def __init__(self, from_files: list[str] | None = None, **ignored: object) -> None:
+        self.quant_method, self.from_files = "moeq", from_files  # type: ignore[assignment]
 
 
 @register_quantizer("moeq")
@@ -46,14 +51,62 @@ class _WithoutExperts(HfQuantizer):
     is_compileable = True
 
     def is_serializable(self) -> bool:
-        return False
+        return True
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+        return without_experts(model), {}
 
     def _process_model_before_weight_loading(self, model: Any, **ignored: object) -> None:
+        if (from_files := self.quantization_config.from_files) is None:  # type: ignore[attr-defined]
+            raise moeq.UnsupportedError("moeq saved this model: load it with moeq.transformers.from_pretrained")
         for site in find_sites(model):
-            site.drop_weights(site.describe_weights())
+            if site.name in from_files:
+                site.drop_weights(site.describe_weights())
         # Selection biases differ by less than bf16 can tell. MiniMax's router follows its weights' type.
         exact = {"e_score_correction_bias", *(["mlp.gate.weight"] if model.config.model_type == "minimax_m2" else [])}
         model._keep_in_fp32_modules_strict = {*(model._keep_in_fp32_modules_strict or ()), *exact}
+
+
+def _sites_from_files(checkpoint: moeq.Checkpoint, model_class: Any, config: Any, formats: Formats) -> dict[str, bool]:
+    """By their names, with whether each is one of the checkpoint's layers."""
+    with torch.device("meta"):
+        model = model_class(copy.deepcopy(config))
+    sites = find_sites(model)
+    layers = served_layers(checkpoint, model, sites)
+    for site in layers if any(formats) or not checkpoint._core.knows_family else ():
+        try:
+            source = checkpoint.weights(site.layer)
+        except moeq.UnsupportedError:
+            if checkpoint._core.knows_family:
+                raise
+            layers = []  # transformers may know them, if they are floats
+            break
+        formats.check_source(source.gate, source.up, source.down)
+    others = dict.fromkeys((site.name for site in sites), False) if is_saved_by_moeq(checkpoint) else {}
+    return others | {site.name: True for site in layers}
+
+
+def _install(
+    site: Site, is_layer: bool, checkpoint: moeq.Checkpoint, formats: Formats, group: Any, options: Any
+) -> None:
+    found = find_activation(site)  # which `config` or a keyword may have changed
+    activation = found or "silu"
+    if group is not None:
+        if found is None:
+            site.refuse("has an activation that moeq lacks, and cannot be spread over processes")
+        source = checkpoint.weights(site.layer)
+        check_shapes(site, source.gate, source.up)
+        count, _, hidden = source.up.shape
+        own = list(moeq.distributed.share(count, group))
+        local = checkpoint._read_experts(site.layer, formats, own, activation, options) if own else None
+        spread = moeq.distributed.Experts(local.build() if local else None, count, hidden, group)
+        return site.install(spread, None, local.nbytes if local else 0, fused=True)
+    if is_layer:
+        parts = checkpoint._read_experts(site.layer, formats, None, activation, options)
+    else:
+        parts = saved_parts(checkpoint, site, partial(read_tensor, checkpoint), activation, options)
+    check_shapes(site, *parts.matrices[:2])
+    return site.install(moeq.torch.Experts(parts.build()), parts, parts.nbytes, found is not None)
 
 
 def from_pretrained(
@@ -82,10 +135,7 @@ def from_pretrained(
     core_options(options)
     formats = Formats.of(format, down_format)
     path, adapter = locate_base_model(locate(name_or_path, gguf_file, hub), hub)
-    checkpoint = moeq.Checkpoint(path)
-    for layer in checkpoint.moe_layers:
-        source = checkpoint.weights(layer)
-        formats.check_source(source.gate, source.up, source.down)
+    checkpoint = moeq.Checkpoint(path, experts_only=True)
 
     settings = path if path.is_dir() else path.parent
     if isinstance(config, transformers.PreTrainedConfig):
@@ -97,16 +147,21 @@ def from_pretrained(
         config = read_json(settings / "config.json", transformers.AutoConfig)
     config.update({name: keywords.pop(name) for name in keywords.keys() & config.to_dict().keys()})
     for part in (config, config.get_text_config(decoder=True)):
-        vars(part).pop("quantization_config", None)  # which moeq undoes or runs
+        for name in ("quantization_config", "quantization", "transformers_weights"):  # which moeq undoes or runs
+            vars(part).pop(name, None)
 
     model_class = class_for(config)
-    tensors = folder_tensors(checkpoint) if path.is_dir() else gguf_tensors(checkpoint, model_class, config)
+    from_files = _sites_from_files(checkpoint, model_class, config, formats)
+    skipped = ("" if is_saved_by_moeq(checkpoint) else checkpoint._core.layer_prefix) if from_files else None
+    tensors = (
+        folder_tensors(checkpoint, config, skipped) if path.is_dir() else gguf_tensors(checkpoint, model_class, config)
+    )
     model, report = model_class.from_pretrained(
         None,
         config=config,
         state_dict=dict(tensors),
         dtype=stored_dtype(config, checkpoint) if dtype in (None, "auto") else dtype,
-        quantization_config=_Config(),
+        quantization_config=_Config(list(from_files)),
         output_loading_info=True,
         **keywords,
     )
@@ -118,16 +173,15 @@ def from_pretrained(
         model.generation_config = read_json(file, transformers.GenerationConfig)
 
     sites = find_sites(model)
-    if [site.layer for site in sites] != checkpoint.moe_layers:
-        raise ValueError(f"the config has experts in layers {[s.layer for s in sites]}, and {path} has other ones")
-    for site in tqdm(sites, desc="Packing experts"):
-        activation = find_activation(site)  # which `config` or a keyword may have changed
-        if process_group is None:
-            parts = checkpoint._read_experts(site.layer, formats, None, activation, options)
-            site.install(moeq.torch.Experts(parts.build()), parts)
-        else:
-            more = {"format": format, "down_format": down_format, "activation": activation, **options}
-            site.install(moeq.distributed.Experts.from_checkpoint(checkpoint, site.layer, process_group, **more), None)
+    loaded = [site for site in sites if site.name not in from_files]
+    if process_group is not None and (loaded or not all(from_files.values())):
+        raise moeq.UnsupportedError(f"{path}: has experts that a rank cannot read its share of")
+    for site in tqdm(
+        [site for site in sites if site not in loaded], desc="Quantizing experts" if any(formats) else "Packing experts"
+    ):
+        _install(site, from_files[site.name], checkpoint, formats, process_group, options)
+    if loaded:
+        move(loaded, formats, options)
     if adapter is not None:
         model.load_adapter(str(adapter))
     return model

@@ -17,9 +17,14 @@ from torch import Tensor
 import moeq
 from moeq import _core
 
-_ROUTED = re.compile(r"\.experts\.|\.block_sparse_moe\.(in|out)put_linear\.|_exps\.|\.ffn_(gate|up|down)\.\d+\.")
-_CODE_TYPES = ("F8_E4M3", "F4", "I8", "U8")
+_ROUTED = re.compile(
+    r"\.experts\.(?!e_score|post_expert_norm)|\.switch_mlp\.|\.moe\.(gate|up|down)_proj\.|\.block_sparse_moe\.(in|out)put_linear\.|_exps\.|\.ffn_(gate|up|down)\.\d+\."
+)
+_CODE_TYPES = ("F8_E4M3", "F4", "I8", "U8", "U32")
 _OF_QUANTIZED = ("qweight", "qzeros", "weight_packed", "pre_quant_scale")
+_OF_MLX = re.compile(r"\.switch_(mlp|glu)\.|\.experts\.gate_proj\.")
+# For other families, its converter shifts norms, transposes convolutions or rearranges attention.
+_UNCHANGED_BY_MLX = ("mixtral", "olmoe", "qwen2_moe", "qwen3_moe", "glm4_moe", "gpt_oss")
 
 
 @dataclass
@@ -35,26 +40,55 @@ class Lazy:
 
 
 def _decode(checkpoint: moeq.Checkpoint, name: str) -> Tensor:
-    return torch.from_numpy(checkpoint.tensor(name).dequantize())
+    weights = checkpoint.tensor(name)
+    values = torch.from_numpy(weights.dequantize())
+    checkpoint._core.release(weights._core)
+    return values
 
 
-def folder_tensors(checkpoint: moeq.Checkpoint) -> dict[str, Lazy]:
-    """A quantized matrix takes the place of all its module's parts, which the checkpoint then accounts for."""
+def _refuse_experts(name: str) -> Tensor:
+    raise moeq.UnsupportedError(f"tensor {name!r} has quantized experts in an arrangement that moeq does not know")
+
+
+def read_tensor(checkpoint: moeq.Checkpoint, name: str) -> Tensor:
+    """The mapping lasts only as long as the result, so the pages of one that is converted do not stay."""
+    return safetensors.safe_open(checkpoint._core.file_of(name), "pt").get_tensor(name)  # type: ignore[no-any-return]
+
+
+def _as_transformers_names(name: str) -> str:
+    """Some trainers repeat a prefix at each save, and put it before the vision tower too."""
+    return re.sub(r"(language_model\.)+(?=visual\.|language_model\.)", "", name)
+
+
+def folder_tensors(checkpoint: moeq.Checkpoint, config: Any, skipped: str | None) -> dict[str, Lazy]:
+    """Without the routed experts whose names start with `skipped`.
+
+    A quantized matrix takes the place of all its module's parts, which the checkpoint then accounts for.
+    """
+    if config.model_type not in _UNCHANGED_BY_MLX and any(map(_OF_MLX.search, checkpoint.tensor_names)):
+        raise moeq.UnsupportedError(
+            f"MLX changes the other weights of {config.model_type}, so moeq reads only its experts, with Checkpoint"
+        )
     opened = {path: safetensors.safe_open(path, "pt") for path in checkpoint.files}
-    files = {
-        name: opened[checkpoint._core.file_of(name)] for name in checkpoint.tensor_names if not _ROUTED.search(name)
-    }
-    quantized = set()
-    for name, file in files.items():
+    is_rotated = (checkpoint.files[0].parent / "hadamard_packing.json").exists()
+    names = [n for n in checkpoint.tensor_names if skipped is None or not (n.startswith(skipped) and _ROUTED.search(n))]
+    readers, decoded = {}, set()
+    for name in names:
         module, _, part = name.rpartition(".")
-        if part in _OF_QUANTIZED or (part == "weight" and file.get_slice(name).get_dtype() in _CODE_TYPES):
-            quantized.add(module)
-    kept = {
-        name: Lazy(partial(file.get_tensor, name))
-        for name, file in files.items()
-        if name.rpartition(".")[0] not in quantized or _core.stands_beside_matrix(name)
+        stored = opened[checkpoint._core.file_of(name)].get_slice(name)
+        is_plain = not is_rotated and part not in _OF_QUANTIZED and stored.get_dtype() not in _CODE_TYPES
+        if _ROUTED.search(name) and not is_plain:
+            as_stored = f"{module}.weight" if part in _OF_QUANTIZED else name
+            readers[as_stored] = partial(_refuse_experts, name)
+        elif part in _OF_QUANTIZED or (part == "weight" and not is_plain and len(stored.get_shape()) == 2):
+            decoded.add(module)
+        else:
+            readers[name] = partial(read_tensor, checkpoint, name)
+    readers = {
+        n: read for n, read in readers.items() if n.rpartition(".")[0] not in decoded or _core.stands_beside_matrix(n)
     }
-    return kept | {f"{m}.weight": Lazy(partial(_decode, checkpoint, f"{m}.weight")) for m in quantized}
+    readers |= {f"{module}.weight": partial(_decode, checkpoint, f"{module}.weight") for module in decoded}
+    return {_as_transformers_names(name): Lazy(read) for name, read in readers.items()}
 
 
 def refuse_unread(tensors: dict[str, Lazy], model: Any, path: Path) -> None:

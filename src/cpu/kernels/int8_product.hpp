@@ -60,10 +60,11 @@ struct PackedCodes {
     static constexpr int kDepth = kWraps ? kQuads : smaller(Isa::depth(kDigits == 2 ? 15 : F::kMaxCode), kQuads);
     static constexpr int kGroupCols = F::kGroupCols, kBlockCols = F::kBlockCols, kBlockBytes = F::kBlockBytes;
     static constexpr int kOffset = [] {
-        if (!Isa::kSignedCodes || F::kZero == kHasBias) return 0;
+        if (!Isa::kSignedCodes) return 0;
+        if (F::kZero == kHasBias) return F::kMaxCode > INT8_MAX ? 128 : 0;
         return Expanding || F::kMaxCode > INT8_MAX ? F::kZero : 0;
     }();
-    static constexpr int kZero = F::kZero - kOffset;
+    static constexpr int kZero = F::kZero == kHasBias ? kHasBias : F::kZero - kOffset;
     static_assert(!Isa::kSignedCodes || (kOffset <= 128 && F::kMaxCode - kOffset <= INT8_MAX));
     static constexpr int kPrefetchLevel = 1, kSideGroups = cpu::kSideGroups<F>;
     static constexpr bool kUnrolled = Isa::kUnrollsSteps && !F::kCodebook && !F::kWidened;
@@ -100,7 +101,11 @@ struct PackedCodes {
         return kDigits == 1 ? codes(b, step, quad) : (codes(b, step, quad) >> (4 * digit)) & 0x0F0F0F0F;
     }
     MOEQ_INLINE static auto scale(const Lanes<Isa>& b, int step, int group) { return F::scale(b, step, group); }
-    MOEQ_INLINE static auto bias(const Lanes<Isa>& b, int step, int group) { return F::bias(b, step, group); }
+    MOEQ_INLINE static auto bias(const Lanes<Isa>& b, int step, int group) {
+        if constexpr (kOffset != 0)
+            return Isa::fma(scale(b, step, group), Isa::splat(float{kOffset}), F::bias(b, step, group));
+        return F::bias(b, step, group);
+    }
 };
 
 template <class W, bool Unrolled = W::kUnrolled>
@@ -192,7 +197,7 @@ struct Int8Product {
                                        const QuantizedBlock* const (&x)[Tokens], I32 (&dots)[Tokens][Vectors]) {
         MOEQ_UNROLL
         for (int i = 0; i < Tokens * Vectors; ++i)
-            dots[i / Vectors][i % Vectors] = Isa::widen(Isa::scaled_pairs(x[i / Vectors]->pair_sums, 2, 1), W::kZero);
+            dots[i / Vectors][i % Vectors] = Isa::widen(Isa::scaled_pairs(x[i / Vectors]->pair_sums, 2, 1), 128);
         MOEQ_UNROLL
         for (int quad = 0; quad < kStepQuads; ++quad) {
             MOEQ_UNROLL

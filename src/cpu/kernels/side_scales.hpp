@@ -53,6 +53,17 @@ struct SideScaleLoader {
         return spare;
     }
 
+    template <ScaleType Type, int Size>
+    MOEQ_INLINE static F32 bias(const PanelScales& side, const ScaleLayout& layout, int64_t group, int row, F32 scale) {
+        if (side.zeros == nullptr) return scale * static_cast<float>(-layout.usual_zero);
+        if (layout.zero_bytes > 1) {
+            const uint8_t* from = side.zeros + (group * kPanelRows + row) * Size;
+            __builtin_prefetch(from + kScalePrefetchBytes);
+            return convert<Type>(from);
+        }
+        return -L::to_float(L{side.zeros + group * kPanelRows, row}.i8(0) & 255) * scale;
+    }
+
     template <ScaleType Type, bool Biases>
     [[gnu::noinline]] static void load_as(const Panel& panel, uint32_t col, int count, int step, float factor,
                                           SideGroup* __restrict out) {
@@ -72,17 +83,12 @@ struct SideScaleLoader {
             for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
                 const F32 scale = convert<Type>(from + row * kSize) * factor;
                 store(out[i].scales + row, scale);
-                if constexpr (Biases) {
-                    const F32 zero = side.zeros == nullptr
-                                         ? Isa::splat(8.0F)
-                                         : L::to_float(L{side.zeros + group * kPanelRows, row}.i8(0) & 255);
-                    store(out[i].biases + row, -zero * scale);
-                }
+                if constexpr (Biases) store(out[i].biases + row, bias<Type, kSize>(side, layout, group, row, scale));
             }
         }
     }
 
-    /// For `count` runs of `step` columns from `col` on: the scales times `factor`, and -zero * that if `Biases`.
+    /// For `count` runs of `step` columns from `col` on: the scales times `factor`, and if `Biases`, those too.
     template <bool Biases>
     MOEQ_INLINE static void load_groups(const Panel& panel, int64_t col, int count, int step, float factor,
                                         SideGroup* out) {

@@ -38,7 +38,7 @@ struct Lane {
     int item;
     int block = 0;  ///< Within the item.
     float side_scales[2] = {};
-    float side_zero = 0;
+    float bias_of_step = 0;
     uint32_t entries[4] = {};  ///< For a codebook format to keep a step's levels in.
 
     /// Whether a field of this unit follows field `index`.
@@ -95,7 +95,7 @@ struct Lane {
     MOEQ_DEVICE int i16(int offset) const { return read<int16_t>(offset); }
     MOEQ_DEVICE int i8(int offset) const { return read<int8_t>(offset); }
     MOEQ_DEVICE float side_scale(int group) const { return side_scales[group]; }
-    MOEQ_DEVICE float side_bias(int group) const { return -side_zero * side_scales[group]; }
+    MOEQ_DEVICE float side_bias(int /*group*/) const { return bias_of_step; }
 
     /// From each byte of a word, `width` bits at bit `from`, moved to bit `to`: one rotation and a mask.
     MOEQ_DEVICE uint32_t bits(int offset, int from, int width, int to = 0) const {

@@ -2,6 +2,7 @@
 
 #include "cuda/jobs.hpp"
 #include "cuda/kernels/warp.hpp"
+#include "formats/int4.hpp"
 #include "formats/scalars.hpp"
 
 namespace moeq::cuda {
@@ -29,9 +30,9 @@ struct SideRow {
     }
     MOEQ_DEVICE void fetch_ahead(unsigned group) const { touch(find_scale(group) + table.ahead_bytes); }
 
+    MOEQ_DEVICE float scale(unsigned group) const { return read(find_scale(group)); }
     /// With no branch, so that the loads of all a lane's rows are under way together.
-    MOEQ_DEVICE float scale(unsigned group) const {
-        const uint8_t* address = find_scale(group);
+    MOEQ_DEVICE float read(const uint8_t* address) const {
         const unsigned in_word = reinterpret_cast<uintptr_t>(address) % 4;
         const uint32_t bits = read_only(address - in_word) >> (8 * in_word);
         float e4m3, unused;
@@ -42,8 +43,12 @@ struct SideRow {
             choose(table.scale_bytes == 2, of_half, choose(table.scale_bytes == 4, as_float(bits), 1));
         return choose(table.scale_bytes == 1, of_byte, of_more);
     }
-    MOEQ_DEVICE float zero(unsigned group) const {
-        return table.zeros != 0 ? static_cast<float>(*find(table.zeros, group, kTableRows, 1)) : 8;
+    MOEQ_DEVICE float zero(unsigned group, int usual) const {
+        return static_cast<float>(table.zeros != 0 ? *find(table.zeros, group, kTableRows, 1) : usual);
+    }
+    MOEQ_DEVICE float bias(unsigned group, float scale, int usual_zero) const {
+        if (table.zero_bytes > 1) return read(find(table.zeros, group, kTableRows, table.zero_bytes));
+        return -zero(group, usual_zero) * scale;
     }
 };
 
@@ -53,7 +58,7 @@ MOEQ_DEVICE_CALL Pack<float, 2> column_scale(const BankView& bank, const uint8_t
     const unsigned group = bank.side.group_index != 0
                                ? at<int32_t>(expert + bank.side.group_index + 4 * smaller(col, bank.cols - 1))
                                : side.group_of(col);
-    return {side.scale(group), side.zero(group)};
+    return {side.scale(group), side.zero(group, format::Int4::kZero)};
 }
 
 }  // namespace moeq::cuda

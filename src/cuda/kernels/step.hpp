@@ -62,7 +62,8 @@ class Step {
                 const unsigned index = side_.group_of(col_ + group * kGroupCols);
                 if (Space == Memory::shared && odd == 0 && group == 0) side_.fetch_ahead(index);
                 lane_.side_scales[group] = side_.scale(index) * (F::kInteger ? F::kSideFactor : 1);
-                if constexpr (requires { F::bias(lane_, 0, 0); }) lane_.side_zero = side_.zero(index);
+                if constexpr (requires { F::bias(lane_, 0, 0); })
+                    lane_.bias_of_step = side_.bias(index, lane_.side_scales[group], F::kSideScales.usual_zero);
             }
         }
         if constexpr (requires { F::six_bits(lane_, 0, 0); }) {

@@ -42,6 +42,8 @@ inline float side_scale(constant Bank& bank, Row row, int col) {
     return load_float(bank.scales, bank.scale_type, first + (bank.scale_rows == 1 ? 0 : row.lane));
 }
 
-inline float side_zero(constant Bank& bank, Row row, int col) {
-    return bank.zeros == nullptr ? 8.0f : float(bank.zeros[side_group(bank, row, col) * kLanes + row.lane]);
+inline float side_bias(constant Bank& bank, Row row, int col) {
+    const long index = side_group(bank, row, col) * kLanes + row.lane;
+    if (bank.zero_bytes > 1) return load_float(bank.zeros, bank.scale_type, index);
+    return -float(bank.zeros == nullptr ? bank.usual_zero : int(bank.zeros[index])) * side_scale(bank, row, col);
 }

@@ -45,7 +45,7 @@ struct Lane {
         return compute<float>(function, "(bank, row, step * kLanes + ", first_col, ")");
     }
     static Float side_scale(int group) { return side("side_scale", group * F::kGroupCols) * F::kSideFactor; }
-    static Float side_bias(int group) { return -side("side_zero", group * F::kGroupCols) * side_scale(group); }
+    static Float side_bias(int group) { return side("side_bias", group * F::kGroupCols); }
 
     static Word bits(int offset, int from, int width, int to = 0) {
         const Word moved = from >= to ? word(offset) >> (from - to) : word(offset) << (to - from);
