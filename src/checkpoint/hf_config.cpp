@@ -192,6 +192,8 @@ void read_what_any_family_says(const Section& model, Config& config) {
         return value != nullptr && value->is_number_integer() && *value >= 1 && *value <= most ? value->get<int64_t>()
                                                                                                : otherwise;
     };
+    if (number("num_hidden_layers", INT64_MAX, 0) > limits::kLayers)
+        model.file().reject("has over ", limits::kLayers, " layers");
     config.layers.assign(number("num_hidden_layers", limits::kLayers, limits::kLayers), LayerKind::dense);
     config.routing.top_k = static_cast<int>(number(top_k_key(model), kMaxTopK, 0));
 }

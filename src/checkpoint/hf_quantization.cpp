@@ -61,6 +61,20 @@ void check_words(const Section& section) {
     }
 }
 
+/// Rotations that are folded into the weights on both sides leave an ordinary model. Others must run with it.
+void check_transforms(const Section& section) {
+    const std::optional<Section> transforms = section.section("transform_config");
+    if (!transforms) return;
+    const auto refuse = [&] { refuse_key(section.file(), section.path() + "transform_config"); };
+    transforms->for_each_member("config_groups", [&](const std::string&, const Section& group) {
+        if (group.list("apply") == nullptr) refuse();
+        group.for_each_member("apply", [&](const std::string&, const Section& use) {
+            if (use.text("location") != "weight_input" && use.text("location") != "weight_output") refuse();
+        });
+    });
+    transforms->for_each_unread([&](const std::string&, const Json&) { refuse(); });
+}
+
 /// What the section leaves out is as in `outer`.
 Scheme read_scheme(const Section& section, const Scheme& outer) {
     Scheme scheme = outer;
@@ -147,6 +161,7 @@ Scheme read_section(const Section& section, const Scheme& outer, Quantization& f
     }
     read_packing(section, found);
     check_words(section);
+    check_transforms(section);
     const Scheme scheme = read_scheme(section, outer);
     if (scheme != Scheme()) found.schemes.insert(scheme);
     if (std::ssize(found.schemes) > limits::kSchemes)

@@ -119,7 +119,7 @@ def test_it_is_refused_by_name(package):
 
 
 @pytest.mark.parametrize("package", sorted(set(PACKAGES) - REFUSED))
-def test_it_keeps_its_logits_when_accelerated_loaded_and_saved(tmp_path, package):
+def test_it_keeps_its_logits_when_accelerated_loaded_and_saved(tmp_path, monkeypatch, package):
     model = build(package)
     want = outputs(model)
     model.save_pretrained(tmp_path)
@@ -128,6 +128,9 @@ def test_it_keeps_its_logits_when_accelerated_loaded_and_saved(tmp_path, package
             re.search(r"experts\.(gate_up|up|down)_proj$", name) and tensor.ndim == 3 and "shared" not in name
             for name, tensor in moved.named_parameters()
         )
+        assert relative_l2(outputs(moved), want) < 1e-4
+    if moved.config._attn_implementation == "moeq":
+        monkeypatch.setitem(moeq.transformers._attention._LEAST_CELLS, torch.float32, 1)
         assert relative_l2(outputs(moved), want) < 1e-4
     quantized = from_pretrained(tmp_path, "q8_0")
     assert relative_l2(outputs(quantized), want) > 1e-6

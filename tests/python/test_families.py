@@ -354,7 +354,6 @@ def test_a_shared_expert_in_place_and_over_several_chunks(tmp_path):
         ("deepseek_v2", {"topk_method": "noaux_tc"}, "topk_method 'noaux_tc'"),
         ("deepseek_v2", {"norm_topk_prob": True}, "read differently"),
         ("granitemoe", {"shared_intermediate_size": 64}, "has no tensor .*shared_mlp"),
-        ("qwen3_moe", {"quantization_config": {"transform_config": {"config_groups": {}}}}, "rotated"),
     ],
 )
 def test_routing_is_never_guessed(tmp_path, name, change, message):

@@ -266,7 +266,27 @@ def write_rotated(folder, stacked_names):
 
 @pytest.mark.parametrize("stacked_names", [False, True])
 def test_a_rotated_folder(tmp_path, stacked_names):
-    assert_true(tmp_path, write_rotated(tmp_path, stacked_names)[0])
+    release, _ = write_rotated(tmp_path, stacked_names)
+    assert_true(tmp_path, release)
+    from_pretrained(tmp_path, dtype="float32").save_pretrained(tmp_path / "saved")
+    assert_true(tmp_path / "saved", release)
+    assert moeq.Checkpoint(tmp_path / "saved").weights(0).down.hadamard_block == 128
+
+
+@pytest.mark.parametrize("location", ["weight_input", "input"])
+def test_compressed_tensors_rotations_load_only_if_they_are_folded_in(tmp_path, location):
+    release, uses = (
+        release_of("int4"),
+        [{"location": one, "targets": ["Linear"]} for one in ("weight_output", location)],
+    )
+    release.config["quantization_config"]["transform_config"] = {
+        "config_groups": {"R1": {"type": "hadamard", "apply": uses}}
+    }
+    if location == "weight_input":
+        assert_true(release.write(tmp_path), release)
+    else:
+        with pytest.raises(moeq.UnsupportedError, match=r"transform_config.*rotated"):
+            moeq.Checkpoint(release.write(tmp_path))
 
 
 def test_llama_cpps_conversion_of_a_rotated_folder(tmp_path, llama_cpp_source):

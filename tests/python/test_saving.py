@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -106,6 +107,25 @@ def test_a_save_that_is_killed_at_any_step_leaves_the_old_model_or_the_new(tmp_p
         got = logits(from_pretrained(copy))
         found += [name for name, want in wanted.items() if torch.equal(got, want)]
     assert len(found) == len(left) and found == sorted(found, reverse=True) and set(found) == {"old", "new"}
+
+
+def test_saves_into_one_folder_take_turns(tmp_path):
+    models = [accelerate(families.build(name), "q8_0") for name in ("mixtral", "qwen3_moe")]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda model: model.save_pretrained(tmp_path), models * 3))
+    got = logits(from_pretrained(tmp_path))
+    assert any(torch.equal(got, logits(model)) for model in models)
+
+
+def test_what_would_lose_tensors_is_refused(tmp_path):
+    release = release_of("int4")
+    release.tensors["mtp.norm.weight"] = torch.ones(4)
+    model = from_pretrained(release.write(tmp_path))
+    with pytest.raises(FileExistsError, match=r"mtp\.norm\.weight"):
+        model.save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="not serializable"):
+        type(model).save_pretrained(model, tmp_path)
+    assert torch.equal(logits(from_pretrained(tmp_path)), logits(model))
 
 
 def test_a_folder_that_version_1_saved_opens(source_dir):

@@ -1,5 +1,6 @@
 """moeq.transformers, against plain transformers."""
 
+import copy
 import gc
 import io
 import json
@@ -109,7 +110,7 @@ YARN = {
     "beta_fast": 16.0,
 }
 GGUF_CHANGES = {
-    "qwen3_moe": {"head_dim": 64, "rope_parameters": YARN},
+    "qwen3_moe": {"head_dim": 64, "rope_parameters": YARN | {"truncate": False}},
     "deepseek_v3": {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}},
     "granitemoe": {
         "embedding_multiplier": 12.0,
@@ -151,6 +152,36 @@ def test_generation_keeps_its_tokens_and_its_settings(tmp_path):
     model.generation_config.max_new_tokens = 6
     model.save_pretrained(tmp_path)
     assert torch.equal(from_pretrained(tmp_path, precision="f32").generate(TOKENS), model.generate(TOKENS))
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "granitemoe"])
+@pytest.mark.parametrize("padded", [False, True])
+def test_long_contexts_use_moeqs_attention(tmp_path, monkeypatch, name, padded):
+    model, calls = families.build(name), []
+    model.save_pretrained(tmp_path)
+    loaded, attend = (
+        copy.deepcopy(from_pretrained(tmp_path, precision="f32", context=moeq.Context(threads=2))),
+        moeq.Attention.__call__,
+    )
+    monkeypatch.setattr(moeq.Attention, "__call__", lambda *given, **more: calls.append(attend(*given, **more)))
+    tokens, mask = torch.randint(3, families.VOCABULARY, (2, 520)), torch.ones(2, 520, dtype=torch.long)
+    mask[0, :7] = not padded
+    settings = {
+        "attention_mask": mask,
+        "min_new_tokens": 3,
+        "max_new_tokens": 3,
+        "output_logits": True,
+        "return_dict_in_generate": True,
+    }
+    got, want = (torch.stack(one.generate(tokens, **settings).logits) for one in (loaded, model))
+    assert relative_l2(got, want) < 1e-4 and len(calls) == 3 * 2 * 2
+
+
+def test_continuous_batching_gets_an_attention_that_it_knows(tmp_path, monkeypatch):
+    families.build("qwen3_moe").save_pretrained(tmp_path)
+    model = from_pretrained(tmp_path)
+    monkeypatch.setattr(type(model), "init_continuous_batching", lambda self: self.config._attn_implementation)
+    assert (model.config._attn_implementation, model.init_continuous_batching()) == ("moeq", "sdpa")
 
 
 def test_a_multimodal_model_loads_in_the_type_of_its_files(tmp_path):

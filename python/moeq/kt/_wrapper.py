@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -32,6 +33,7 @@ _EXPORTING = {
     "MXFP8": "mxfp8",
     "RAWINT4": "int4",
 }
+_ACTIVATION_KEYS = re.compile(r'"(?:mlp_)?hidden_act(?:ivation)?"\s*:\s*"(\w+)"')
 
 
 def generate_gpu_experts_masks(activation_freq: Tensor, num_gpu_experts: int) -> Tensor:
@@ -51,6 +53,9 @@ class _Model:
         self.checkpoint = moeq.Checkpoint(files[0] if files else path, experts_only=True)
         if len(files) > len(self.checkpoint.files):
             raise ValueError(f"{path} holds several GGUF models: give one's file as weight_path")
+        config = self.checkpoint.files[0].with_name("config.json")
+        names = _ACTIVATION_KEYS.findall(config.read_text("utf-8-sig")) if config.exists() and not files else []
+        self.has_other_activation = bool(names) and not any(name.startswith(("silu", "swi")) for name in names)
         self.buffers, self.exporter = Buffers(top_k), ThreadPoolExecutor(1, "moeq-export")
         self.wrappers: weakref.WeakSet[KTMoEWrapper] = weakref.WeakSet()
 
@@ -131,6 +136,8 @@ class KTMoEWrapper:
                 f"moe_intermediate_size and hidden_size are {moe_intermediate_size, hidden_size}, "
                 f"and layer {layer_idx} of {weight_path} has {self._source.up.shape[1:]}"
             )
+        if not is_known and (self._source.gate is None or self._model.has_other_activation):
+            raise moeq.UnsupportedError(f"the experts of {self._model.checkpoint.architecture!r} do not have SwiGLU")
         self._refuse_fused_shared_experts()
         self._model.wrappers.add(self)
         self._experts: moeq.Experts | None = None

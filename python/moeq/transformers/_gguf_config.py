@@ -38,6 +38,7 @@ _ROPE_KEYS = {
     "rope.scaling.original_context_length": "original_max_position_embeddings",
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
+    "rope.scaling.yarn_truncate": "truncate",
     "rope.scaling.yarn_attn_factor": "attention_factor",
 }
 # The tensors tell the same.
@@ -50,6 +51,7 @@ _FOLLOW_FROM_TENSORS = (
     "attention.key_length_mla",
     "attention.value_length_mla",
 )
+_USUAL = {"attention.causal": 1, "rope.scaling.finetuned": 0}
 # The model_type, and its name for the number of experts.
 _TYPES = {
     "llama": ("mixtral", "num_local_experts"),
@@ -88,7 +90,9 @@ class _Reader:
         return self.block + name in self.tensors
 
     def rope(self) -> dict[str, Any]:
-        kind = self.keys.pop("rope.scaling.type", b"none")
+        kind = self.keys.pop(
+            "rope.scaling.type", b"none" if self.keys.get("rope.scaling.factor") in (None, 0, 1) else b"linear"
+        )
         if kind not in (b"none", b"linear", b"yarn"):
             self.refuse("the scaling of RoPE")
         rope = {
@@ -98,8 +102,8 @@ class _Reader:
         }
         if self.architecture == "deepseek2" and (tenth := self.keys.pop("rope.scaling.yarn_log_multiplier", None)):
             rope |= dict.fromkeys(["mscale", "mscale_all_dim"], 10 * tenth)  # as llama.cpp takes them
-        if self.architecture == "gpt-oss" and kind == b"yarn":
-            rope["truncate"] = False
+        if kind == b"yarn":
+            rope["truncate"] = bool(rope.get("truncate", self.architecture != "gpt-oss"))
         return rope
 
     def add_latent_attention(self, settings: dict[str, Any]) -> None:
@@ -146,7 +150,9 @@ class _Reader:
             self.refuse(f"the architecture, {self.architecture!r},")
         model_type, experts_key = _TYPES[self.architecture]
         settings = self.take({**_KEYS, "expert_count": experts_key})
-        settings["num_hidden_layers"] = self.keys.pop("block_count") - self.keys.pop("nextn_predict_layers", 0)
+        settings["num_hidden_layers"] = self.keys.pop("block_count") - max(self.keys.pop("nextn_predict_layers", 0), 0)
+        if settings["num_attention_heads"] < 1:
+            self.refuse("the number of heads")
         settings["vocab_size"] = self.checkpoint.tensor("token_embd.weight").shape[0]
         settings["tie_word_embeddings"] = "output.weight" not in self.tensors
         settings["rope_parameters"] = self.rope()
@@ -171,7 +177,7 @@ class _Reader:
         self.add_latent_attention(settings) if self.architecture == "deepseek2" else self.add_attention(settings)
         model_type = self.add_routing(model_type, settings)
         for key in sorted(self.keys.keys() - _FOLLOW_FROM_TENSORS):
-            if self.keys[key] != 0:
+            if self.keys[key] != _USUAL.get(key, ...):
                 self.refuse(f"the key {key!r}")
         return transformers.AutoConfig.for_model(model_type, **settings)
 

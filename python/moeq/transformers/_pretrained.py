@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import os
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,16 +16,18 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 import moeq
 import moeq.distributed
 import moeq.torch
+from moeq import _core
 from moeq._context import Options, core_options
 from moeq._quantize import Formats
 from moeq.transformers._accelerate import move
 from moeq.transformers._activation import find_activation
+from moeq.transformers._attention import use_attention
 from moeq.transformers._files import class_for, locate, locate_base_model, read_json, stored_dtype
 from moeq.transformers._gguf_config import config_in_gguf
 from moeq.transformers._modules import Site, find_sites
-from moeq.transformers._saving import without_experts
+from moeq.transformers._saving import IS_SAVING, without_experts
 from moeq.transformers._sources import check_shapes, is_saved_by_moeq, saved_parts, served_layers
-from moeq.transformers._tensors import folder_tensors, gguf_tensors, read_tensor, refuse_unread
+from moeq.transformers._tensors import folder_tensors, gguf_tensors, refuse_unread
 
 _HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 _MOEQ_KEYWORDS = tuple(Options.__annotations__)
@@ -51,7 +52,7 @@ class _WithoutExperts(HfQuantizer):
     is_compileable = True
 
     def is_serializable(self) -> bool:
-        return True
+        return IS_SAVING.get()
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         return without_experts(model), {}
@@ -104,7 +105,7 @@ def _install(
     if is_layer:
         parts = checkpoint._read_experts(site.layer, formats, None, activation, options)
     else:
-        parts = saved_parts(checkpoint, site, partial(read_tensor, checkpoint), activation, options)
+        parts = saved_parts(checkpoint, site, formats, activation, options)
     check_shapes(site, *parts.matrices[:2])
     return site.install(moeq.torch.Experts(parts.build()), parts, parts.nbytes, found is not None)
 
@@ -168,6 +169,9 @@ def from_pretrained(
     if report["missing_keys"]:
         raise moeq.FileFormatError(f"{path}: has no weights for {min(report['missing_keys'])!r}")
     refuse_unread(tensors, model, path)
+    for name, tensor in tensors.items():
+        if not tensor.was_read and not _core.is_harmless_tensor(name) and not _core.is_harmless_if_zero(name):
+            model.moeq_left_out = path.resolve(), name  # so that a save does not overwrite their only copy
     model.config.name_or_path = model.name_or_path = str(name_or_path)
     if "generation_config" not in keywords and (file := settings / "generation_config.json").exists():
         model.generation_config = read_json(file, transformers.GenerationConfig)
@@ -182,6 +186,8 @@ def from_pretrained(
         _install(site, from_files[site.name], checkpoint, formats, process_group, options)
     if loaded:
         move(loaded, formats, options)
+    if "attn_implementation" not in keywords:
+        use_attention(model, options)
     if adapter is not None:
         model.load_adapter(str(adapter))
     return model

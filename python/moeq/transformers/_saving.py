@@ -5,11 +5,16 @@ The files are written under new names, and one rename of config.json then switch
 
 from __future__ import annotations
 
+import fcntl
 import json
+import math
 import os
 import re
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +32,8 @@ from moeq.transformers._held import Held
 
 METHOD = {"quant_method": "moeq", "version": 1}
 MATRICES = ("gate", "up", "down")
+IS_SAVING = ContextVar("moeq_is_saving", default=False)
+"""Whether the experts are being written too, so that transformers may leave them out."""
 _INDEX = "model.safetensors.index.json"
 _WEIGHT_FILES = re.compile(r"model(-[0-9a-f]{8})?(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 _TABLES = ("zero_points", "biases", "group_index", "expert_scales", "input_scales")
@@ -62,12 +69,29 @@ def _float_tensors(module: Any) -> dict[str, Tensor]:
     return {name: entry.read() for name, entry in module.moeq_held.entries(module)}
 
 
-def _is_quantized(held: Held) -> bool:
-    if held.parts is None:
+def _is_quantized(module: Any) -> bool:
+    """Or is otherwise more than plain floats."""
+    held: Held = module.moeq_held
+    if held.parts is None or math.prod(held.parts.matrices[2].shape) != math.prod(held.shapes["down_proj"]):
         raise moeq.UnsupportedError(
             "this model's experts are spread over processes: save it from one that has them all"
         )
-    return any(matrix is not None and matrix.format not in FLOATS for matrix in held.parts.matrices)
+    return any(
+        one.format not in FLOATS or one.hadamard_block or one.input_scales is not None or one.expert_scales is not None
+        for one in module.moeq.operator.export(0)[0]
+        if one is not None
+    )
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Or two saves would delete each other's files."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _sync(path: Path) -> None:
@@ -90,9 +114,13 @@ def without_experts(model: Any) -> dict[str, Tensor]:
 
 def _write_weights(model: Any, modules: dict[str, Any], quantized: bool, staging: Path, keywords: Any) -> list[Path]:
     """With the config and whatever else transformers writes."""
-    type(model).save_pretrained(
-        model, staging, state_dict=without_experts(model), save_original_format=False, **keywords
-    )
+    mark = IS_SAVING.set(True)
+    try:
+        type(model).save_pretrained(
+            model, staging, state_dict=without_experts(model), save_original_format=False, **keywords
+        )
+    finally:
+        IS_SAVING.reset(mark)
     files = sorted(staging.glob("*.safetensors"))
     for number, (prefix, module) in enumerate(tqdm(modules.items(), desc="Writing experts")):
         tensors = _quantized_tensors(module) if quantized else _float_tensors(module)
@@ -134,7 +162,7 @@ def save_pretrained(
         if keywords.pop(name, None):
             raise moeq.UnsupportedError(f"{name} is not supported for a model whose experts are in moeq")
     modules = {name: module for name, module in model.named_modules() if "moeq_held" in vars(module)}
-    quantized = any([_is_quantized(module.moeq_held) for module in modules.values()])
+    quantized = any([_is_quantized(module) for module in modules.values()])
     if any(".base_layer" in name for name in modules) or (
         quantized and any(m.moeq_held.merged for m in modules.values())
     ):
@@ -151,10 +179,13 @@ def save_pretrained(
     ):
         if (folder / name).exists():
             raise FileExistsError(f"{folder / name} would change what the saved weights mean: choose another folder")
-    if not is_main_process:
+    source, left_out = getattr(model, "moeq_left_out", (None, None))
+    if source == folder.resolve():
+        raise FileExistsError(f"{folder} has tensors that were not loaded, such as {left_out!r}: choose another folder")
+    if not is_main_process or (torch.distributed.is_initialized() and torch.distributed.get_rank() != 0):
         return None
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as place:
+    with _locked(folder), tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as place:
         staging = Path(place)
         files = _write_weights(model, modules, quantized, staging, keywords)
         config = json.loads((staging / "config.json").read_text())

@@ -10,9 +10,11 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 import moeq
 from moeq._context import Options
 from moeq._parts import ExpertParts
+from moeq._quantize import Formats
 from moeq.transformers._layout import Layout
 from moeq.transformers._modules import Site
 from moeq.transformers._saving import MATRICES
+from moeq.transformers._tensors import read_tensor
 
 _STACKING = {"MergeModulelist", "Concatenate", "Transpose"}
 _GATE_FIRST = re.compile(r"gate_proj|gate_up_proj|down_proj|up_proj|w1|w2")
@@ -63,18 +65,19 @@ def served_layers(checkpoint: moeq.Checkpoint, model: Any, sites: list[Site]) ->
 
 
 def saved_parts(
-    checkpoint: moeq.Checkpoint, site: Site, bias_of: Any, activation: Any, options: Options
+    checkpoint: moeq.Checkpoint, site: Site, formats: Formats, activation: Any, options: Options
 ) -> ExpertParts:
     """Of a folder that moeq saved, for a site that is none of the checkpoint's layers."""
     names = [f"{site.name}.{matrix}" for matrix in MATRICES]
     stored = set(checkpoint.tensor_names)
-    banks = [
+    banks: Any = [
         checkpoint.tensor(name) if name.endswith(("up", "down")) or f"{name}.header" in stored else None
         for name in names
     ]
+    formats.check_source(*banks)
     return ExpertParts(
         banks,
-        [bias_of(f"{name}.bias") if f"{name}.bias" in stored else None for name in names],
+        [read_tensor(checkpoint, f"{name}.bias") if f"{name}.bias" in stored else None for name in names],
         activation,
         site.is_llama4,
         options,
