@@ -34,7 +34,8 @@ def main() -> None:
     ]
     print("| Layout | Against | Time at 1 token | At 512 |\n| --- | --- | --: | --: |")
     for name, format, change, peers in layouts:
-        ours = moeq.Experts(*map(change, banks(format)))
+        gate, up, down = map(change, banks(format))
+        ours = moeq.Experts(gate, up, down)
         for peer in peers:
             theirs = moeq.Experts(*banks(peer))
             ratios = (time_ratio(caller(ours, n), caller(theirs, n), calls) for n, calls in ((1, 64), (512, 1)))

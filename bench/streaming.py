@@ -199,11 +199,11 @@ def main() -> None:
     for share in arguments.shares:
         budget = int(share * model.total)
         rounds = [
-            (model.measure(in_memory), disk_rate(model.path), model.streamed(budget), model.mapped(budget))
+            (disk_rate(model.path), [model.measure(in_memory), model.streamed(budget), model.mapped(budget)])
             for _ in range(arguments.rounds)
         ]
-        resident, ours, mapped = (medians([one[index] for one in rounds]) for index in (0, 2, 3))
-        disk = median(one[1] for one in rounds)
+        resident, ours, mapped = (medians([results[index] for _, results in rounds]) for index in range(3))
+        disk = median(rate for rate, _ in rounds)
         rates[share] = 1 / ours.token, 1 / mapped.token
         resident_rates.append(1 / resident.token)
         cells = [f"{share:.0%}", f"{1e-9 * disk:.1f}", f"{ours.trace_bytes / mapped.trace_bytes:.2f}"]

@@ -221,7 +221,8 @@ class Checkpoint:
         """Pack the layer, and release the file pages that it came from.
 
         On the CPU its routed experts are streamed instead if the context has a `ram_budget`, if `MOEQ_RAM_BUDGET` is
-        set, or if the model does not fit in memory. With `repack=False` it runs from the file. Each call builds a new layer, so keep the result.
+        set, or if the model does not fit in memory. With `repack=False` it runs from the file. Each call builds a new
+        layer, so keep the result.
         """
         settings = core_options(options)
         return Layer(self._core.layer(integer(layer, "layer"), settings), settings.device)

@@ -46,13 +46,36 @@ int64_t bytes_of(const Pieces& pieces) {
     return bytes;
 }
 
+SideNumbers constant_numbers(float value) { return {.widening = {.least_bits = std::bit_cast<uint32_t>(value)}}; }
+
+Widening widening_of(ScaleType type) {
+    switch (type) {
+        case ScaleType::f16: return {.shift = 3, .mask = 0x8FFFE000, .factor = 0x1p112F, .limit = 65536};
+        case ScaleType::bf16: return {.mask = 0xFFFF0000};
+        case ScaleType::e8m0: return {.shift = 1, .mask = 0x7F800000, .least_bits = 0x00400000};
+        case ScaleType::e4m3: return {.shift = 4, .mask = 0x87F00000, .factor = 0x1p120F, .limit = 480};
+        default: return {.mask = 0xFFFFFFFF};
+    }
+}
+
+constexpr Widening kOfZeroPoints = {.shift = 8, .mask = 0x00FF0000, .factor = 0x1p127F};
+
+SideNumbers stored_numbers(const Widening& widening, int64_t size, bool by_row) {
+    const auto row_bytes = static_cast<uint32_t>(by_row ? size : 0);
+    const uint32_t selector = size == 4 ? 0x3210 : (size == 2 ? 0x1000 : 0);
+    return {.group_bytes = static_cast<uint32_t>(by_row ? panels::kPanelRows * size : size),
+            .row_bytes = row_bytes,
+            .selectors = {selector, selector + row_bytes * 0x1111},
+            .widening = widening};
+}
+
 void set_groups(SideTable& side, int groups, int group_cols) {
     constexpr int kColBits = 25;  // the quotient is exact for columns of this many bits
     side.groups = groups;
     side.group_cols = group_cols;
     side.inverse_shift = kColBits + static_cast<int>(std::bit_width(static_cast<unsigned>(group_cols - 1)));
     side.inverse = static_cast<uint32_t>(ceil_div(int64_t{1} << side.inverse_shift, group_cols));
-    side.ahead_bytes = ceil_div(2 * kChunkCols, group_cols) * side.rows * side.scale_bytes;
+    side.ahead_bytes = ceil_div(2 * kChunkCols, group_cols) * static_cast<int>(side.scales.group_bytes);
 }
 
 }  // namespace
@@ -70,20 +93,24 @@ BankLayout::BankLayout(const Bank& packed)
     const std::vector<uint32_t> sources = tile_sources(*kernels, tile);
     sources_ = upload(std::as_bytes(std::span(sources)));
     expert_scales_ = upload(std::as_bytes(std::span(packed.expert_scales)));
+    side_.scales = constant_numbers(1);
+    side_.zeros = constant_numbers(static_cast<float>(format.info().side_scales.usual_zero) / SideNumbers::kZeroFactor);
     set_groups(side_, 1, panels::kWholeRowGroup);
     if (!format.has_block_scales()) return;
 
-    int64_t* offsets[] = {&side_.scales, &side_.zeros, &side_.group_index};
+    const panels::ScaleLayout& scales = *packed.scales.panel(0, 0).layout;
+    side_.type = scales.type;
+    side_.has_biases = scales.zero_bytes > 1;
+    side_.scales = stored_numbers(widening_of(scales.type), size_of(scales.type), scales.row_stride != 0);
     const auto tables = side_tables(packed, 0);
+    if (bytes_of(tables[1]) != 0) {
+        side_.zeros = stored_numbers(side_.has_biases ? side_.scales.widening : kOfZeroPoints, scales.zero_bytes, true);
+    }
+    int64_t* offsets[] = {&side_.scales.first, &side_.zeros.first, &side_.group_index};
     for (size_t i = 0; i < tables.size(); ++i) {
         *offsets[i] = bytes_of(tables[i]) == 0 ? 0 : tiles_bytes_ + side_bytes_;
         side_bytes_ += round_up(bytes_of(tables[i]), 16);
     }
-    const panels::ScaleLayout& scales = *packed.scales.panel(0, 0).layout;
-    side_.type = scales.type;
-    side_.rows = scales.row_stride == 0 ? 1 : panels::kPanelRows;
-    side_.scale_bytes = static_cast<int>(size_of(scales.type));
-    side_.zero_bytes = scales.zero_bytes;
     set_groups(side_, scales.groups, scales.group_cols);
 }
 

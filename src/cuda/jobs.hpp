@@ -2,6 +2,7 @@
 
 // The boundary between host code and kernels: each kernel takes one of these, by value.
 
+#include <cmath>
 #include <cstdint>
 
 #include "cuda/layout.hpp"
@@ -12,16 +13,35 @@
 
 namespace moeq::cuda {
 
-/// Side scales as panels::ScaleTable copies them: [32 rows][group][row]. Offsets are from the start of an expert's
-/// tiles.
+/// From a number of any type at the top of a word to f32, by the same instructions. A signed shift and a mask give a
+/// float with a wrong exponent, which the factor mends.
+struct Widening {
+    int shift = 0;
+    uint32_t mask = 0;
+    uint32_t least_bits = 0;
+    float factor = 1;
+    float limit = INFINITY;  ///< From this magnitude on, the number was not finite, and becomes NaN.
+};
+
+/// A table as panels::ScaleTable copies it: [32 rows][group][row]. One that is not stored has no strides.
+struct SideNumbers {
+    /// Zero points come out this many times too small, since no factor is large enough.
+    static constexpr float kZeroFactor = 64;
+
+    int64_t first = 0;  ///< From the start of an expert's tiles.
+    uint32_t group_bytes = 0;
+    uint32_t row_bytes = 0;  ///< 0 if the 32 rows share a number.
+    /// Byte permutations that take the first number of eight bytes, or that of the next row, to the top of a word.
+    uint32_t selectors[2] = {};
+    Widening widening;
+};
+
 struct SideTable {
-    int64_t scales;       ///< 0 if there is none, as for the next two.
-    int64_t zeros;        ///< Always with 32 rows.
-    int64_t group_index;  ///< [col]
+    SideNumbers scales;
+    SideNumbers zeros;
+    int64_t group_index;  ///< Where [col] starts, or 0.
     ScaleType type;
-    int scale_bytes;  ///< Of one.
-    int zero_bytes;   ///< Likewise. They are biases of `type` if it is over 1.
-    int rows;         ///< 32, or 1 if they share their scales.
+    bool has_biases;  ///< In place of the zero points.
     int groups;
     int group_cols;
     /// col / group_cols is col * inverse >> inverse_shift, since a GPU divides slowly.

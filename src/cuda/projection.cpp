@@ -23,7 +23,8 @@ bool runs_natively(const Gpu& gpu, const BankLayout& layout, Held native, Precis
     if (native == Held::fp8)
         return precision == Precision::fp8 && gpu.architecture >= 89 && side.group_cols % kChunkCols == 0;
     return native != Held::bf16 && precision == (native == Held::mxfp4 ? Precision::mxfp4 : Precision::nvfp4) &&
-           gpu.architecture / 10 == 12 && (side.scales == 0 || side.type == activation_format(precision).scale_type);
+           gpu.architecture / 10 == 12 &&
+           (side.scales.first == 0 || side.type == activation_format(precision).scale_type);
 }
 
 /// The number of splits that ends soonest, when `pieces` of work share `blocks`.

@@ -106,7 +106,11 @@ struct NibbleQuant : LinearQuant {
 
     MOEQ_INLINE static auto codes(const auto& b, int /*step*/, int quad) {
         const auto nibbles = layered_quad(b, kNibbles, 16, 4, 0, quad);
-        return Bits == 5 ? nibbles | dealt_quad(b, kFifths, 1, quad, 4) : nibbles;
+        if constexpr (Bits == 5) {
+            return nibbles | dealt_quad(b, kFifths, 1, quad, 4);
+        } else {
+            return nibbles;
+        }
     }
     MOEQ_INLINE static auto bias(const auto& b, int /*step*/, int /*group*/) { return b.f16(2); }
 };

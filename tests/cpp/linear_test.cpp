@@ -122,7 +122,10 @@ TEST_P(Products, ApplyZeroPointsAndGroupIndices) {
 TEST_P(Products, ApplyBiasesAndAnyZeroPoint) {
     for (const Format format : {"int4", "uint8"}) {
         Weights weights = random_weights(format, {1, 45, 328}, rng_);
-        const Floats scales = gaussian(int64_t{45} * 6, rng_), biases = gaussian(std::ssize(scales), rng_);
+        Floats scales = gaussian(int64_t{45} * 6, rng_), biases = gaussian(std::ssize(scales), rng_);
+        // With few bits, as in files, their products are exact. So a path that rounds weights does so as the reference.
+        for (Floats* values : {&scales, &biases})
+            for (float& value : *values) value = f16_to_f32(f32_to_f16(value));
         std::vector<uint8_t> zeros(scales.size());
         for (uint8_t& zero : zeros) zero = rng_();
         weights.block = {1, 64};

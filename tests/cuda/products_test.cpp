@@ -158,6 +158,32 @@ TEST_P(Decoding, AppliesSideScalesOfAnyTypeAndBlock) {
     }
 }
 
+TEST_P(Decoding, ReadsEveryExponentOfEveryTypeOfScale) {
+    using enum ScaleType;
+    constexpr int64_t kRows = 256, kCols = 64;
+    Weights weights = random_weights("mxfp4_hf", {1, kRows, kCols}, rng_);
+    for (const ScaleType type : {f32, f16, bf16, e8m0, e4m3}) {
+        const auto size = static_cast<size_t>(size_of(type));
+        std::vector<uint8_t> bytes(2 * kRows * size);
+        for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = i % size == size - 1 ? i / size / 2 : rng_() & 0xF0;
+        weights.scales = {type, std::as_bytes(std::span(bytes))};
+        Floats want(kRows * kCols), got(kRows * kCols);
+        weights.dequantize(0, 0, want);
+        weights.pack(context()).dequantize(0, rows_of(got, kCols));
+        const auto agree = [](float a, float b) { return a == b || (!std::isfinite(a) && !std::isfinite(b)); };
+        EXPECT_TRUE(std::ranges::equal(got, want, agree)) << static_cast<int>(type);
+    }
+}
+
+TEST_P(Decoding, MultipliesFp4WithScalesFarFromOne) {
+    Weights weights = random_weights("mxfp4_hf", {1, 32, 128}, rng_);
+    for (const int exponent : {-100, 100}) {
+        const std::vector<uint8_t> bytes(size_t{32} * 4, 127 + exponent);
+        weights.scales = {ScaleType::e8m0, std::as_bytes(std::span(bytes))};
+        expect_exact(weights);
+    }
+}
+
 TEST_P(Decoding, AppliesZeroPointsAndGroupIndices) {
     Weights weights = random_weights("int4", {1, 45, 328}, rng_);
     for (const auto& [group, has_zeros, has_index] :

@@ -74,7 +74,10 @@ void load_words(uint32_t (&words)[Count], const uint8_t* from) {
     if (reinterpret_cast<uintptr_t>(from) % sizeof words != 0) emulation::fault("a misaligned load");
     std::memcpy(words, from, sizeof words);
 }
-inline uint32_t read_only(const uint8_t* from) { return *reinterpret_cast<const uint32_t*>(from); }
+inline void read_only(uint32_t (&words)[2], uintptr_t from) {
+    load_words<Memory::global>(words, std::bit_cast<const uint8_t*>(from));
+}
+inline const uint8_t* computed_once(const uint8_t* address) { return address; }
 inline void touch(const uint8_t* /*address*/) {}
 inline float choose(bool condition, float where_true, float where_false) {
     return condition ? where_true : where_false;
@@ -92,6 +95,9 @@ inline const uint8_t* landed(const uint8_t* address) { return address; }
 }
 inline uint32_t in_register(uint32_t constant) { return constant; }
 inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits = 0) { return (word & mask) | bits; }
+inline uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t where_clear) {
+    return (where_set & mask) | (where_clear & ~mask);
+}
 inline int dot4(uint32_t unsigned_bytes, uint32_t signed_bytes, int sum) {
     for (int at = 0; at < 32; at += 8)
         sum += static_cast<uint8_t>(unsigned_bytes >> at) * static_cast<int8_t>(signed_bytes >> at);
@@ -115,6 +121,7 @@ inline float sigmoid(float value) { return 1 / (1 + std::exp(-value)); }
 inline float at_most(float value, float limit) { return limit < value || std::isnan(limit) ? limit : value; }
 inline float at_least(float value, float limit) { return limit > value || std::isnan(limit) ? limit : value; }
 
+inline float from_byte(uint32_t word) { return static_cast<float>(word & 255); }
 inline float from_f16(uint32_t bits) { return f16_to_f32(bits); }
 inline uint32_t to_f16(float value) { return f32_to_f16(value); }
 inline uint32_t to_bf16_pair(float low, float high) { return f32_to_bf16(low) | uint32_t{f32_to_bf16(high)} << 16; }

@@ -1,9 +1,12 @@
 import os
+import re
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+from llama_models import TOKENS, Run, write_model
 from models import Model
 
 
@@ -46,3 +49,28 @@ def model():
 @pytest.fixture(scope="session")
 def model_file(model, tmp_path_factory):
     return model.write(tmp_path_factory.mktemp("modèle with spaces") / "model.gguf")
+
+
+@pytest.fixture(scope="module")
+def programs(build_dir):
+    if not (build_dir / "tests/ggml").exists():
+        pytest.skip("needs a build with MOEQ_TEST_PLUGIN")
+    return build_dir / "tests/ggml"
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("llama") / "qwen.gguf")
+
+
+@pytest.fixture
+def run(build_dir, programs, tmp_path):
+    def run(model, *arguments, start=(build_dir / "moeq", "exec", "--"), **environment):
+        command = [*start, programs / "run_model", model, tmp_path / "logits", *arguments]
+        environment = {**os.environ, "MOEQ_VERBOSE": "1", **environment}
+        done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, env=environment)
+        assert done.returncode == 0, done.stderr
+        log = re.sub(r"(?m)^register_.*\n", "", done.stderr)  # ggml's, in a build with assertions
+        return Run(np.fromfile(tmp_path / "logits", np.float32).reshape(-1, len(TOKENS)), log)
+
+    return run

@@ -1,6 +1,7 @@
 """Whole models with random weights, which llama.cpp can run. As a script: writes those that are timed."""
 
 import argparse
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -173,6 +174,32 @@ def write_lora(path, rank=8):
     writer.add_string("adapter.type", "lora")
     writer.add_float32("adapter.lora.alpha", rank)
     return write_gguf(path, writer, tensors)
+
+
+@dataclass
+class Run:
+    """What tests/ggml/run_model wrote."""
+
+    logits: np.ndarray
+    log: str
+
+    def counts(self):
+        """Fused layers, unfused products of experts, and dense products."""
+        found = re.search(r"ran (\d+) fused layers, (\d+) unfused products of experts, (\d+) dense", self.log)
+        return tuple(map(int, found.groups())) if found else (0, 0, 0)
+
+    def attentions(self):
+        """And delta nets."""
+        return tuple(map(int, re.search(r"(\d+) attentions, (\d+) delta nets", self.log).groups()))
+
+    def on_gpu(self):
+        """Bytes moved, and products of experts."""
+        return tuple(map(int, re.search(r"mock GPU: (\d+) bytes moved, (\d+) products", self.log).groups()))
+
+    def agrees_with(self, other):
+        """Both round their activations, which sends a few tokens to other experts."""
+        errors = np.linalg.norm(self.logits - other.logits, axis=1) / np.linalg.norm(other.logits, axis=1)
+        return np.quantile(errors, 0.75) < 0.03 and np.median(errors[-4:]) < 0.03
 
 
 if __name__ == "__main__":

@@ -17,11 +17,11 @@ X86_PATHS = {
     "avx2": (["vpmaddubsw"], AVX512 + "|vpdp|%tmm"),
     "avx2_attention": (["vpmaddwd", "vfmadd"], AVX512 + "|vpdp|%tmm"),
     "avx_vnni": ([r"\{vex\} vpdpbusd"], AVX512 + r"|\tvpdp|%tmm"),
-    "avx512": (["vpmaddubsw.*%zmm"], "vpdp|bf16|vperm(i2|t2)?b|%tmm"),
-    "avx512_attention": (["vfmadd.*%zmm"], "vpdp|bf16|vperm(i2|t2)?b|%tmm"),
-    "avx512_vnni": (["vpdpbusd.*%zmm"], r"\{vex\}|bf16|vperm(i2|t2)?b|%tmm"),
-    "avx512_vnni_attention": (["vpdpwssd.*%zmm"], r"\{vex\}|bf16|vperm(i2|t2)?b|%tmm"),
-    "avx512_gather": (["vpgatherdd.*%zmm"], r"\{vex\}|bf16|vperm(i2|t2)?b|%tmm"),
+    "avx512": (["vpmaddubsw.*%zmm"], r"vpdp|v\w+bf16|vperm(i2|t2)?b|%tmm"),
+    "avx512_attention": (["vfmadd.*%zmm"], r"vpdp|v\w+bf16|vperm(i2|t2)?b|%tmm"),
+    "avx512_vnni": (["vpdpbusd.*%zmm"], r"\{vex\}|v\w+bf16|vperm(i2|t2)?b|%tmm"),
+    "avx512_vnni_attention": (["vpdpwssd.*%zmm"], r"\{vex\}|v\w+bf16|vperm(i2|t2)?b|%tmm"),
+    "avx512_gather": (["vpgatherdd.*%zmm"], r"\{vex\}|v\w+bf16|vperm(i2|t2)?b|%tmm"),
     "avx512_bf16": (["vdpbf16ps.*%zmm"], r"\{vex\}|%tmm"),
     "amx": (["ldtilecfg", "tdpbssd", "tdpbf16ps", "sttilecfg"], r"\{vex\}"),
 }
@@ -137,5 +137,6 @@ def test_the_library_exports_the_whole_c_api_and_no_internals(build_dir, source_
     declared = re.findall(r"^MOEQ_API .*?(moeq_\w+)\(", (source_dir / "include/moeq/moeq.h").read_text(), re.M)
     assert {name for name in symbols if name.startswith("moeq_")} == set(declared)
     inner = [name for name in symbols if "moeq" not in name or re.match(r"std::|moeq::(cpu|gguf|format)::", name)]
-    # These two are for the command, and are marked MOEQ_TOOLS_API.
-    assert sorted(name.split("(")[0] for name in inner) == ["moeq::gguf::open_headers", "moeq::gguf::read_outline"]
+    # These are for the command and the Python module, and are marked MOEQ_TOOLS_API.
+    names = {re.sub(r"^moeq::gguf::(\w+).*", r"\1", name) for name in inner}
+    assert names == {"File", "open_headers", "read_outline"}

@@ -135,6 +135,19 @@ def test_both_kinds_of_selection_skip_the_gpus_experts_and_ids_out_of_range(fp8,
         assert y.dtype == dtype and relative_l2(y.float(), reference(decoded[1], x, ids, weights, skipped)) < BF16
 
 
+def test_an_unknown_family_runs_unless_its_activation_is_another(tmp_path):
+    (matrices,) = write_model(tmp_path, layers=1)
+    path = tmp_path / "config.json"
+    config = json.loads(path.read_text()) | {"model_type": "next_years_moe"}
+    path.write_text(json.dumps(config))
+    x, ids, weights = batch(5)
+    y = wrapper(tmp_path).forward(x, ids, weights, 0)
+    assert relative_l2(y.float(), reference(matrices, x, ids, weights)) < BF16
+    path.write_text(json.dumps(config | {"hidden_act": "gelu"}))
+    with pytest.raises(moeq.UnsupportedError, match="SwiGLU"):
+        wrapper(tmp_path)
+
+
 def test_the_map_names_the_checkpoints_expert_for_each_id(fp8):
     folder, decoded = fp8
     (x, ids, weights), layer = batch(5), wrapper(folder)

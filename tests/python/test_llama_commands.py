@@ -42,11 +42,6 @@ def run_model(build_dir):
     return program
 
 
-@pytest.fixture(scope="module")
-def qwen(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("llama") / "qwen.gguf")
-
-
 @pytest.fixture
 def on_path(tmp_path):
     """Puts a script on an empty PATH, and returns the environment."""

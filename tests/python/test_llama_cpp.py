@@ -11,68 +11,18 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 
 import gguf
 import numpy as np
 import pytest
 
 import moeq
-from llama_models import SMALL, TOKENS, Shape, write_lora, write_model
+from llama_models import SMALL, Shape, write_lora, write_model
 from models import NOT_IN_GGUF
 
 LAYERS = SMALL.layers
 BATCHES = 3  # as run_model has by default
 ACTIVE = rf"moeq: active \({moeq.__version__}, {moeq.isas()[0]}\): "
-
-
-@dataclass
-class Run:
-    logits: np.ndarray
-    log: str
-
-    def counts(self):
-        """Fused layers, unfused products of experts, and dense products."""
-        found = re.search(r"ran (\d+) fused layers, (\d+) unfused products of experts, (\d+) dense", self.log)
-        return tuple(map(int, found.groups())) if found else (0, 0, 0)
-
-    def attentions(self):
-        """And delta nets."""
-        return tuple(map(int, re.search(r"(\d+) attentions, (\d+) delta nets", self.log).groups()))
-
-    def on_gpu(self):
-        """Bytes moved, and products of experts."""
-        return tuple(map(int, re.search(r"mock GPU: (\d+) bytes moved, (\d+) products", self.log).groups()))
-
-    def agrees_with(self, other):
-        """Both round their activations, which sends a few tokens to other experts."""
-        errors = np.linalg.norm(self.logits - other.logits, axis=1) / np.linalg.norm(other.logits, axis=1)
-        return np.quantile(errors, 0.75) < 0.03 and np.median(errors[-4:]) < 0.03
-
-
-@pytest.fixture(scope="module")
-def programs(build_dir):
-    if not (build_dir / "tests/ggml").exists():
-        pytest.skip("needs a build with MOEQ_TEST_PLUGIN")
-    return build_dir / "tests/ggml"
-
-
-@pytest.fixture(scope="module")
-def qwen(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("llama") / "qwen.gguf")
-
-
-@pytest.fixture
-def run(build_dir, programs, tmp_path):
-    def run(model, *arguments, start=(build_dir / "moeq", "exec", "--"), **environment):
-        command = [*start, programs / "run_model", model, tmp_path / "logits", *arguments]
-        environment = {**os.environ, "MOEQ_VERBOSE": "1", **environment}
-        done = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False, env=environment)
-        assert done.returncode == 0, done.stderr
-        log = re.sub(r"(?m)^register_.*\n", "", done.stderr)  # ggml's, in a build with assertions
-        return Run(np.fromfile(tmp_path / "logits", np.float32).reshape(-1, len(TOKENS)), log)
-
-    return run
 
 
 @pytest.mark.parametrize("operation", ["MUL_MAT", "MUL_MAT_ID"])

@@ -18,11 +18,10 @@ import torch
 
 import families
 import moeq
-from llama_models import Shape, write_model
+from llama_models import SMALL, Shape, write_model
 from models import Model
 from moeq.transformers import from_pretrained
 from releases import LAYOUTS, logits, release_of
-from test_llama_cpp import LAYERS, programs, qwen, run  # noqa: F401
 
 MIB = 1 << 20
 
@@ -252,7 +251,7 @@ def test_the_commands_take_a_budget(cli, qwen, with_memory):
 def test_llama_cpp_gives_the_same_logits_under_a_budget(run, qwen, build_dir, arguments):
     streamed = run(qwen, *arguments, start=(build_dir / "moeq", "exec", "--ram-budget", "2MiB", "--"))
     np.testing.assert_array_equal(streamed.logits, run(qwen, *arguments).logits)
-    assert f"and streams {3 * LAYERS} of experts" in streamed.log
+    assert f"and streams {3 * SMALL.layers} of experts" in streamed.log
     assert re.search(r"found [\d.]+% of the experts in the cache, and read \d+ MiB", streamed.log)
     assert re.search(r"budget of 2 MiB .* the disk allows about [\d.]+ tokens/s", streamed.log)
 

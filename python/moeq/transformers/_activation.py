@@ -52,7 +52,7 @@ def find_activation(site: Site) -> moeq.Activation | None:
     for activation in _candidates(module):
         if (np.abs(_in_moeq(activation, gated) - wanted.numpy()) <= tolerance).all():
             return activation
-    get_logger("transformers").warning_once(  # type: ignore[attr-defined]
-        f"moeq lacks the activation of {type(module).__name__}, so PyTorch applies it between the products, which is slower"
+    get_logger("transformers").warning_once(
+        f"moeq lacks the activation of {type(module).__name__}, so PyTorch applies it, which is slower"
     )
     return None

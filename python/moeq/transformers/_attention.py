@@ -59,9 +59,9 @@ def _forward(
     attention = moeq.Attention(keywords.get("scaling"), **getattr(module, "moeq_attention", {}))
     y = query.new_empty((batch, tokens, heads, value.shape[3]))
     for row in range(batch):
-        operands = (_argument(tensor[row].transpose(0, 1), "cpu") for tensor in (query, key, value))
+        q, k, v = (_argument(tensor[row].transpose(0, 1), "cpu") for tensor in (query, key, value))
         mask = None if attention_mask is None else attention_mask[row % len(attention_mask), 0].numpy()
-        attention(*operands, mask=mask, causal=causal, out=_argument(y[row], "cpu"))
+        attention(q, k, v, mask=mask, causal=causal, out=_argument(y[row], "cpu"))
     return y, None
 
 

@@ -1,4 +1,4 @@
-"""A transformers config from the keys of a GGUF file. A key that could change the model is used, or refuses the load."""
+"""A transformers config from a GGUF file's keys. A key that could change the model is used, or refuses the load."""
 
 from __future__ import annotations
 

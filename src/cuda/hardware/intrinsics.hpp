@@ -89,7 +89,16 @@ MOEQ_DEVICE void load_words(uint32_t (&words)[Count], const uint8_t* from) {
 }
 
 /// A word of global memory that no running kernel writes.
-MOEQ_DEVICE uint32_t read_only(const uint8_t* from) { return __ldg(reinterpret_cast<const uint32_t*>(from)); }
+MOEQ_DEVICE void read_only(uint32_t (&words)[2], uintptr_t from) {
+    const uint2 both = __ldg(reinterpret_cast<const uint2*>(from));
+    words[0] = both.x;
+    words[1] = both.y;
+}
+/// Keeps an address in registers, where the compiler would work it out again in every turn of a loop.
+MOEQ_DEVICE const uint8_t* computed_once(const uint8_t* address) {
+    asm("" : "+l"(address));
+    return address;
+}
 /// Starts to bring a line into the nearest cache. Any address will do.
 MOEQ_DEVICE void touch(const uint8_t* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
@@ -103,9 +112,9 @@ MOEQ_DEVICE float choose(bool condition, float where_true, float where_false) {
 
 /// The same address in shared memory, which nothing reads any earlier than this.
 MOEQ_DEVICE const uint8_t* landed(const uint8_t* address) {
-    int offset = address - shared_memory();
+    uint32_t offset = __cvta_generic_to_shared(address);
     asm volatile("" : "+r"(offset)::"memory");
-    return shared_memory() + offset;
+    return static_cast<const uint8_t*>(__cvta_shared_to_generic(offset));
 }
 
 /// Byte i of the result is byte (selector >> 4 i) % 8 of {low, high}, or its sign if bit 3 of that nibble is set.
@@ -125,6 +134,10 @@ MOEQ_DEVICE uint32_t in_register(uint32_t constant) {
 MOEQ_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits = 0) {
     asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(bits));
     return word;
+}
+MOEQ_DEVICE uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t where_clear) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xCA;" : "+r"(mask) : "r"(where_set), "r"(where_clear));
+    return mask;
 }
 /// sum + four unsigned bytes times four signed ones.
 MOEQ_DEVICE int dot4(uint32_t unsigned_bytes, uint32_t signed_bytes, int sum) {
@@ -168,6 +181,12 @@ MOEQ_DEVICE float at_least(float value, float limit) {
     return value;
 }
 
+/// The low one, with no instruction to mask it.
+MOEQ_DEVICE float from_byte(uint32_t word) {
+    float value;
+    asm("cvt.rn.f32.u8 %0, %1;" : "=f"(value) : "r"(word));
+    return value;
+}
 MOEQ_DEVICE float from_f16(uint32_t bits) { return __half2float(__ushort_as_half(bits)); }
 MOEQ_DEVICE uint32_t to_f16(float value) { return __half_as_ushort(__float2half_rn(value)); }
 MOEQ_DEVICE uint32_t to_bf16_pair(float low, float high) {

@@ -13,8 +13,8 @@ namespace {
 using FloatTile = Quad[kFloatTile][kChunkCols / 4 + 1];
 
 template <class F>
-MOEQ_DEVICE_CALL void decode_step(const Panel& panel, int chunk, int row, int t, Quad* out) {
-    const Step<F, Memory::global> step(panel, panel.tile_of<F>(chunk), chunk, row / 2, row % 2, t);
+MOEQ_DEVICE_CALL void decode_step(const Panel& panel, int chunk, int odd, Quad* out) {
+    const Step<F, Memory::global> step(panel, panel.tile_of<F>(chunk), chunk, odd);
     MOEQ_UNROLL
     for (int quad = 0; quad < 8; ++quad) out[quad] = step.exact_weights(quad);
 }
@@ -23,12 +23,11 @@ MOEQ_DEVICE_CALL void decode_step(const Panel& panel, int chunk, int row, int t,
 template <class... F>
 MOEQ_DEVICE void decode_tile(format::List<F...> /*list*/, int format, const BankView& bank, int place, int first_panel,
                              int chunk, FloatTile& tile) {
-    const int row = thread_index() / 4, t = thread_index() % 4;
+    const int row = warp_index() / 2 * kPanelRows + lane_index() / 4 * 2 + warp_index() % 2, t = lane_index() % 4;
     const Panel panel(bank, place, smaller(first_panel + row / kPanelRows, (bank.rows - 1) / kPanelRows));
     int index = 0;
-    ((index++ == format
-          ? decode_step<typename format::KernelsOf<F>::Type>(panel, chunk, row % kPanelRows, t, &tile[row][8 * t])
-          : void()),
+    ((index++ == format ? decode_step<typename format::KernelsOf<F>::Type>(panel, chunk, row % 2, &tile[row][8 * t])
+                        : void()),
      ...);
 }
 

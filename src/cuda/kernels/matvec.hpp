@@ -164,8 +164,7 @@ matvec(MOEQ_JOB MatvecJob job) {
         for (int i = 0; i < 4; ++i) {
             if (i == 2 && job.panels == 1) break;
             const Panel& of = panels[i / 2];
-            sums[i] = token.times(Step<F, Memory::global>(of, of.tile_of<F>(chunk), chunk, lane / 4, i % 2, lane % 4),
-                                  sums[i]);
+            sums[i] = token.times(Step<F, Memory::global>(of, of.tile_of<F>(chunk), chunk, i % 2), sums[i]);
         }
     }
     const float value = finish(sum_across(sums) * input_weight) * output_weight;

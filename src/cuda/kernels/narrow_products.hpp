@@ -20,14 +20,15 @@ struct Fp8Product {
     RowScales looked_up[kPanelsPerWarp] = {};
 
     MOEQ_DEVICE void add(WarpSums<kLongest>& sums, const ChunkOperands& in, auto release_weights) {
-        const bool rows_are_alike = in.panels[0].bank.side.rows <= 1 && in.panels[1].bank.side.rows <= 1;
+        const bool rows_are_alike =
+            in.panels[0].bank.side.scales.row_bytes == 0 && in.panels[1].bank.side.scales.row_bytes == 0;
         const int last = rows_are_alike ? kWarpLanes - 1 : 3;
         if (in.is_first || (in.chunk & last) == 0) {
             const unsigned col = ((in.chunk & ~last) + (lane_index() & last)) * kChunkCols;
             MOEQ_UNROLL
             for (int i = 0; i < 2 * kPanelsPerWarp; ++i) {
-                const SideRow side = in.panels[i / 2].side(lane_index() / 4, i % 2);
-                looked_up[i / 2][i % 2] = side.scale(side.group_of(col));
+                const SideRows& side = in.panels[i / 2].side;
+                looked_up[i / 2][i % 2] = side.scale(i % 2, side.group_of(col));
             }
         }
         const int from = (lane_index() & ~last) + (in.chunk & last);
@@ -112,8 +113,8 @@ struct Fp4Product {
     MOEQ_DEVICE static uint32_t scale_byte(const ChunkOperands& in, int panel, int group) {
         const int pair = lane_index() / 4, odd = lane_index() % 2;
         if constexpr (kScalesApart) {
-            const SideRow side = in.panels[panel].side(pair, odd);
-            return *side.find_scale(side.group_of(in.chunk * kChunkCols + group * kGroupCols));
+            const SideRows& side = in.panels[panel].side;
+            return *side.find_scale(odd, side.group_of(in.chunk * kChunkCols + group * kGroupCols));
         } else {
             constexpr int kGroupsPerBlock = F::kBlockCols / kGroupCols;
             const uint32_t code =

@@ -1,7 +1,7 @@
 #pragma once
 
-// Formats whose nibbles name the entries of a table. A byte permutation takes its selector in nibbles, so it looks
-// up a word as it is stored, and the two quads in that word share the work.
+// Formats whose codes are nibbles, or the entries of a table that nibbles name. A byte permutation takes its selector
+// in nibbles, so it looks up a word as it is stored, and the two quads in that word share the work.
 
 #include "cuda/kernels/lane.hpp"
 
@@ -10,25 +10,50 @@ namespace moeq::cuda {
 template <class F>
 inline constexpr bool kMapsNibbles = requires { F::kCodes; };
 
+template <class F>
+inline constexpr bool kIsNibbles = !kMapsNibbles<F> && requires { requires F::kMaxCode == 15 && !F::kCodebook; };
+
+/// A table of 16 bytes as distances from a centre. One half of it must lie above that and the other below, by less
+/// than 128.
+struct Distances {
+    uint32_t centres;
+    uint32_t words[4] = {};
+    bool first_is_above;
+
+    constexpr Distances(const uint8_t (&table)[16], int centre)
+        : centres(centre * 0x01010101U), first_is_above(table[7] > centre) {
+        for (int i = 0; i < 16; ++i) {
+            const int distance = (i < 8) == first_is_above ? table[i] - centre : centre - table[i];
+            words[i / 4] |= uint32_t(distance) << (i % 4 * 8);
+        }
+    }
+    constexpr bool is_valid() const { return ((words[0] | words[1] | words[2] | words[3]) & 0x80808080) == 0; }
+};
+
 /// A quad's nibbles: the low or the high ones of a word's bytes.
 struct Nibbles {
     uint32_t word;
     bool high;
 
-    /// For the four nibbles of one half of the word, a byte each: the entries of eight that their low bits name.
-    MOEQ_DEVICE uint32_t among_eight(uint32_t first_four, uint32_t last_four, int half) const {
-        return permute_bytes(in_register(first_four), last_four, mask_and_set(word, 0x77777777) >> (16 * half));
-    }
-    /// The same among sixteen.
-    template <const uint8_t (&Table)[16]>
+    /// For the four nibbles of one half of the word, a byte each. Bit 3 of a selector asks for a byte's sign, which is
+    /// zero here, so each nibble finds a distance in one half of the table and nothing in the other.
+    template <const uint8_t (&Table)[16], int Centre>
     MOEQ_DEVICE uint32_t entries(int half) const {
-        return permute_bytes(among_eight(kTableWord<Table, 0>, kTableWord<Table, 1>, half),
-                             among_eight(kTableWord<Table, 2>, kTableWord<Table, 3>, half),
-                             mask_and_set(word >> 1, 0x44444444, in_register(0x32103210)) >> (16 * half));
+        constexpr Distances kOf(Table, Centre);
+        static_assert(kOf.is_valid());
+        const uint32_t selectors = word >> (16 * half);
+        const uint32_t first = permute_bytes(in_register(kOf.words[0]), kOf.words[1], selectors);
+        const uint32_t last = permute_bytes(in_register(kOf.words[2]), kOf.words[3], selectors ^ 0x8888);
+        return kOf.first_is_above ? kOf.centres + first - last : kOf.centres + last - first;
     }
-    template <const uint8_t (&Table)[16]>
+    template <const uint8_t (&Table)[16], int Centre>
     MOEQ_DEVICE uint32_t codes() const {
-        return permute_bytes(entries<Table>(0), entries<Table>(1), high ? 0x7531 : 0x6420);
+        return permute_bytes(entries<Table, Centre>(0), entries<Table, Centre>(1), high ? 0x7531 : 0x6420);
+    }
+    /// Two of them, each under the byte `above`.
+    template <const uint8_t (&Table)[16], int Centre>
+    MOEQ_DEVICE uint32_t pair(int half, uint32_t above) const {
+        return permute_bytes(entries<Table, Centre>(half), above, high ? 0x4341 : 0x4240);
     }
 };
 

@@ -8,9 +8,13 @@
 
 #include "cuda/kernels/step.hpp"
 #include "formats/fp4.hpp"
-#include "formats/k_quants.hpp"
 
 namespace moeq::cuda {
+
+/// Under 0x43, these make 256 plus four times an FP4 value. A scale times 256 is exact, so one multiply-add both
+/// centres and scales them.
+inline constexpr uint8_t kFp4Near256[16] = {128, 129, 130, 131, 132, 134, 136, 140,
+                                            128, 126, 124, 122, 120, 116, 112, 104};
 
 template <class F>
 class PairStep {
@@ -22,19 +26,19 @@ class PairStep {
             MOEQ_UNROLL
             for (int group = 0; group < Source::kGroups; ++group) {
                 const float scale = step.scales[group];
-                factors_[group] = to_bf16_pair(scale / kUnit, kHasBias ? fmaf(scale, centre(), step.biases[group]) : 0);
+                const float bias = kHasBias ? fmaf(scale, centre(), step.biases[group]) : 0;
+                factors_[group] = kIsFp4 ? fma_bf16_pairs(to_bf16_pair(scale, scale), kHalfAndMinus128, kMinusZeros)
+                                         : to_bf16_pair(scale / kUnit, bias);
             }
         }
     }
 
     MOEQ_DEVICE Pack<uint32_t, 2> weights(int quad) const {
         if constexpr (kHasIntegerSums<F>) {
-            const int group = 4 * quad / Source::kGroupCols;
-            constexpr uint32_t kMinusCentre = (std::bit_cast<uint32_t>(-centre() * kUnit) >> 16) * 0x10001;
+            const uint32_t factors = factors_[4 * quad / Source::kGroupCols];
             const auto pair = [&](int half) {
-                const uint32_t levels = fma_bf16_pairs(codes(quad, half), powers(), kMinusCentre);
-                return fma_bf16_pairs(levels, half_twice(factors_[group], 0),
-                                      kHasBias ? half_twice(factors_[group], 1) : kMinusZeros);
+                return fma_bf16_pairs(levels(quad, half), half_twice(factors, 0),
+                                      kHasBias || kIsFp4 ? half_twice(factors, 1) : kMinusZeros);
             };
             return {pair(0), pair(1)};
         } else if constexpr (F::kExactInBf16 && F::kSideFactor == 0) {
@@ -46,8 +50,8 @@ class PairStep {
     }
 
   private:
-    static constexpr bool kIsFp4 = std::is_base_of_v<format::FP4Quant, F>, kIsQ4K = std::is_same_v<F, format::Q4_K>;
-    static constexpr uint32_t kLargestPowers = 0x7F007F00, kMinusZeros = 0x80008000;
+    static constexpr bool kIsFp4 = std::is_base_of_v<format::FP4Quant, F>;
+    static constexpr uint32_t kLargestPowers = 0x7F007F00, kMinusZeros = 0x80008000, kHalfAndMinus128 = 0xC3003F00;
     /// The least subnormal times the largest power of two.
     static constexpr float kUnit = 0x1p-6F;
 
@@ -56,30 +60,26 @@ class PairStep {
         return false;
     }();
 
-    static constexpr float centre() { return kIsFp4 ? 0 : (kHasBias ? F::kMaxCode / 2.0F : F::kZero); }
+    static constexpr float centre() { return kHasBias ? F::kMaxCode / 2.0F : F::kZero; }
 
-    /// A whole step of Q4_K is in high nibbles or in low ones, and the high ones are left where they are.
-    MOEQ_DEVICE uint32_t powers() const {
-        if constexpr (kIsQ4K) return step_.nibbles(0).high ? kLargestPowers - 0x02000200 : kLargestPowers;
-        return kLargestPowers;
-    }
-
-    /// Of two of a quad's columns, as subnormals. Those of FP4 are its doubled values, which have a sign.
-    MOEQ_DEVICE uint32_t codes(int quad, int half) const {
+    /// Of two of a quad's columns, before their factors.
+    MOEQ_DEVICE uint32_t levels(int quad, int half) const {
+        constexpr uint32_t kMinusCentre = (std::bit_cast<uint32_t>(-centre() * kUnit) >> 16) * 0x10001;
+        const auto centred = [](uint32_t codes, uint32_t powers) {
+            return fma_bf16_pairs(codes, powers, kMinusCentre);
+        };
+        const auto spread = [&](uint32_t bytes) { return permute_bytes(bytes, 0, 0x4140 + half * 0x0202); };
         if constexpr (kIsFp4) {
-            const Nibbles nibbles = step_.nibbles(quad);
-            const uint32_t magnitudes = nibbles.among_eight(0x03020100, 0x0C080604, half);
-            const uint32_t signs = (nibbles.high ? nibbles.word : nibbles.word << 4) & 0x80808080;
-            return permute_bytes(magnitudes, signs, (nibbles.high ? 0x5341 : 0x5240) + half * 0x2020);
+            return step_.nibbles(quad).template pair<kFp4Near256, 128>(half, in_register(0x43));
         } else if constexpr (kMapsNibbles<F>) {
-            const Nibbles nibbles = step_.nibbles(quad);
-            return permute_bytes(nibbles.template entries<F::kCodes>(half), 0, nibbles.high ? 0x4341 : 0x4240);
-        } else if constexpr (kIsQ4K) {
-            const Nibbles nibbles = step_.nibbles(quad);
-            return permute_bytes(mask_and_set(nibbles.word, nibbles.high ? 0xF0F0F0F0 : 0x0F0F0F0F), 0,
-                                 0x4140 + half * 0x0202);
+            return centred(step_.nibbles(quad).template pair<F::kCodes, F::kZero>(half, 0), kLargestPowers);
+        } else if constexpr (kIsNibbles<F>) {
+            // High nibbles are left where they are.
+            const auto [word, high] = step_.nibbles(quad);
+            return centred(spread(mask_and_set(word, high ? 0xF0F0F0F0 : 0x0F0F0F0F)),
+                           high ? kLargestPowers - 0x02000200 : kLargestPowers);
         } else {
-            return permute_bytes(step_.codes(quad), 0, 0x4140 + half * 0x0202);
+            return centred(spread(step_.codes(quad)), kLargestPowers);
         }
     }
 

@@ -35,7 +35,7 @@ struct ChunkOperands {
     }
     template <class F>
     MOEQ_DEVICE Step<F, Memory::shared> step(int panel, int odd) const {
-        return {panels[panel], tile<F>(panel), static_cast<unsigned>(chunk), lane_index() / 4, odd, lane_index() % 4U};
+        return {panels[panel], tile<F>(panel), static_cast<unsigned>(chunk), odd};
     }
 };
 
@@ -44,14 +44,22 @@ MOEQ_DEVICE void load_tokens(uint32_t (&b)[4], const uint8_t* line, int half) {
     load_matrices(b, line + swizzled(lane_index() % 8, 64 * half + lane_index() / 8 * 16));
 }
 
+/// The two half lines that go with a `LineWeights`.
+struct HalfLines {
+    struct {
+        int line;
+        int half;
+    } of[2] = {{0, 0}, {0, 1}};
+};
+
 /// One group of tokens and both panels, with `mma`.
 template <Operands Type>
 MOEQ_DEVICE void multiply_group(float* first, float* second, const LineWeights (&a)[kPanelsPerWarp],
-                                const uint8_t* line) {
+                                const uint8_t* lines, HalfLines halves = {}) {
     MOEQ_UNROLL
     for (int half = 0; half < 2; ++half) {
         uint32_t b[4];
-        load_tokens(b, line, half);
+        load_tokens(b, lines + halves.of[half].line * kLineGroupBytes, halves.of[half].half);
         MOEQ_UNROLL
         for (int i = 0; i < 4; ++i) mma<Type>(i % 2 == 0 ? first : second, a[i % 2][2 * half + i / 2], b + i / 2 * 2);
     }
@@ -60,12 +68,13 @@ MOEQ_DEVICE void multiply_group(float* first, float* second, const LineWeights (
 /// Starts `Tokens` of them and one panel, with `wgmma`. Their groups are `GroupBytes` apart. A register of sums must
 /// always go through instructions of one width, or the assembler makes each wait for the last.
 template <Operands Type, int Tokens, int GroupBytes>
-MOEQ_DEVICE void start_span(float* sums, const LineWeights& a, const uint8_t* line, bool add) {
+MOEQ_DEVICE void start_span(float* sums, const LineWeights& a, const uint8_t* lines, bool add, HalfLines halves = {}) {
     constexpr uint64_t kSwizzled128 = uint64_t{1} << 62;
-    const uint32_t start = shared_address(line) / 16;
+    const uint32_t start = shared_address(lines) / 16;
     MOEQ_UNROLL
     for (int i = 0; i < 4; ++i) {
-        wgmma<Type, Tokens>(sums, a[i], kSwizzled128 | uint64_t{GroupBytes / 16} << 32 | (start + 2 * i),
+        const int byte = halves.of[i / 2].line * kLineGroupBytes + 64 * halves.of[i / 2].half + 32 * (i % 2);
+        wgmma<Type, Tokens>(sums, a[i], kSwizzled128 | uint64_t{GroupBytes / 16} << 32 | (start + byte / 16),
                             add || i != 0);
     }
 }
@@ -94,20 +103,27 @@ struct Bf16Product {
         release_weights();
     }
 
+    /// A turn takes both nibbles of a byte, also where they are 16 columns apart, so that it is looked up once.
+    MOEQ_DEVICE static HalfLines halves_of(int turn) {
+        if (kMapsNibbles<F> && F::kSideFactor == 0 && group_cols_of<F>() == kStepCols) return {{{0, turn}, {1, turn}}};
+        return {{{turn, 0}, {turn, 1}}};
+    }
+
     template <int Tokens>
     MOEQ_DEVICE static void add_tokens(WarpSums<kLongest>& sums, const ChunkOperands& in) {
         const auto row = [&](int panel, int odd) { return PairStep<F>(in.step<F>(panel, odd)); };
         const PairStep<F> rows[kPanelsPerWarp][2] = {{row(0, 0), row(0, 1)}, {row(1, 0), row(1, 1)}};
         LineWeights a[kPanelsPerWarp];
         MOEQ_UNROLL
-        for (int line = 0; line < 2; ++line) {
-            const uint8_t* codes = in.codes + line * kLineGroupBytes;
+        for (int turn = 0; turn < 2; ++turn) {
+            const HalfLines halves = halves_of(turn);
             MOEQ_UNROLL
             for (int panel = 0; panel < kPanelsPerWarp; ++panel) {
-                if (line != 0) wait_for_wgmma<1>();
+                if (turn != 0) wait_for_wgmma<1>();
                 MOEQ_UNROLL
                 for (int i = 0; i < 8; ++i) {
-                    const Pack<uint32_t, 2> pairs = rows[panel][i % 2].weights(4 * line + i / 2);
+                    const auto [line, half] = halves.of[i / 4];
+                    const Pack<uint32_t, 2> pairs = rows[panel][i % 2].weights(4 * line + 2 * half + i / 2 % 2);
                     a[panel][i / 2][i % 2] = pairs[0];
                     a[panel][i / 2][i % 2 + 2] = pairs[1];
                 }
@@ -116,7 +132,7 @@ struct Bf16Product {
                 MOEQ_UNROLL
                 for (int first = 0; first < Tokens; first += kSpan) {
                     start_span<Operands::bf16, smaller(Tokens, kSpan), kGroupBytes>(
-                        sums[panel] + first / 2, a[panel], codes + first / kGroupRows * kGroupBytes, true);
+                        sums[panel] + first / 2, a[panel], in.codes + first / kGroupRows * kGroupBytes, true, halves);
                 }
                 commit_wgmma();
             }
@@ -124,7 +140,7 @@ struct Bf16Product {
             for (int group = 0; group < Tokens / kGroupRows; ++group) {
                 if (has_wgmma() || group * kGroupRows >= in.tokens) break;
                 multiply_group<Operands::bf16>(sums[0] + 4 * group, sums[1] + 4 * group, a,
-                                               codes + group * kGroupBytes);
+                                               in.codes + group * kGroupBytes, halves);
             }
         }
         wait_for_wgmma<0>();

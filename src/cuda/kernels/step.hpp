@@ -5,6 +5,7 @@
 #include "cuda/kernels/nibbles.hpp"
 #include "cuda/kernels/side_scales.hpp"
 #include "formats/fp8.hpp"
+#include "formats/k_quants.hpp"
 
 namespace moeq::cuda {
 
@@ -23,9 +24,10 @@ struct Panel {
     const BankView& bank;
     const uint8_t* expert;
     int index;
+    SideRows side;
 
     MOEQ_DEVICE Panel(const BankView& bank, int place, int index)
-        : bank(bank), expert(bank.data + place * bank.place_bytes), index(index) {}
+        : bank(bank), expert(bank.data + place * bank.place_bytes), index(index), side(bank.side, expert, row()) {}
 
     MOEQ_DEVICE const uint8_t* tiles() const { return expert + index * bank.panel_bytes; }
     template <class F>
@@ -33,10 +35,8 @@ struct Panel {
         constexpr TileShape kShape = kTile<F>;
         return tiles() + size_t{chunk / kShape.chunks} * kShape.bytes;
     }
-    /// Of row 2 * pair + odd.
-    MOEQ_DEVICE SideRow side(int pair, int odd) const {
-        return {bank.side, expert, static_cast<unsigned>(index * kPanelRows + 2 * pair + odd)};
-    }
+    /// The even one of this lane's two rows.
+    MOEQ_DEVICE unsigned row() const { return index * kPanelRows + lane_index() / 4 * 2; }
 };
 
 /// 32 columns of one row, decoded by the format's own code.
@@ -45,29 +45,28 @@ class Step {
   public:
     static constexpr int kGroupCols = group_cols_of<F>(), kGroups = kGroupCols == 16 ? 2 : 1;
 
-    /// Step t of a chunk, in row 2 * pair + odd of the panel.
-    MOEQ_DEVICE Step(const Panel& panel, const uint8_t* tile, unsigned chunk, int pair, int odd, unsigned t)
-        : lane_{tile, 8 * odd + pair, 0},
-          panel_(panel),
-          side_(panel.side(pair, odd)),
-          col_(chunk * kChunkCols + t * kStepCols) {
+    /// Lane 4 g + t has step t of a chunk, in row 2 g + odd of the panel.
+    MOEQ_DEVICE Step(const Panel& panel, const uint8_t* tile, unsigned chunk, int odd)
+        : lane_{tile, 8 * odd + lane_index() / 4, 0}, panel_(panel), odd_(odd), chunk_(chunk), t_(lane_index() % 4U) {
         constexpr TileShape kShape = kTile<F>;
         constexpr unsigned kStepsPerItem = kShape.item_cols / kStepCols;
-        const unsigned in_tile = chunk % kShape.chunks * 4 + t % 4;
+        const unsigned in_tile = chunk % kShape.chunks * 4 + t_;
         lane_.item = in_tile / kStepsPerItem;
         step_ = in_tile % kStepsPerItem;
         if constexpr (F::kSideFactor != 0 && kGroupCols != 1) {
             MOEQ_UNROLL
             for (int group = 0; group < kGroups; ++group) {
-                const unsigned index = side_.group_of(col_ + group * kGroupCols);
-                if (Space == Memory::shared && odd == 0 && group == 0) side_.fetch_ahead(index);
-                lane_.side_scales[group] = side_.scale(index) * (F::kInteger ? F::kSideFactor : 1);
+                constexpr bool kIsFixed = !F::kSideScales.adjustable && F::kSideScales.cols == kGroupCols;
+                const unsigned index = kIsFixed ? panel.side.clamped((4 * chunk + t_) * kGroups + group)
+                                                : panel.side.group_of(first_col() + group * kGroupCols);
+                lane_.side_scales[group] = panel.side.scale(odd, index) * (F::kInteger ? F::kSideFactor : 1);
                 if constexpr (requires { F::bias(lane_, 0, 0); })
-                    lane_.bias_of_step = side_.bias(index, lane_.side_scales[group], F::kSideScales.usual_zero);
+                    lane_.bias_of_step = panel.side.bias(odd, index, lane_.side_scales[group]);
+                if (Space == Memory::shared && odd == 1 && group == kGroups - 1) panel.side.fetch_ahead(index);
             }
         }
         if constexpr (requires { F::six_bits(lane_, 0, 0); }) {
-            read_six_bit_factors(chunk % 2 != 0, t);
+            read_six_bit_factors();
         } else if constexpr (kHasIntegerSums<F>) {
             if constexpr (F::kCodebook) F::look_up(lane_, step_);
             MOEQ_UNROLL
@@ -86,18 +85,19 @@ class Step {
 
     MOEQ_DEVICE uint32_t codes(int quad) const {
         if constexpr (kMapsNibbles<F>) {
-            return nibbles(quad).template codes<F::kCodes>();
+            return nibbles(quad).template codes<F::kCodes, F::kZero>();
         } else {
             return F::codes(lane_, step_, quad);
         }
     }
-    /// Of a format that maps them, or of Q4_K.
     MOEQ_DEVICE Nibbles nibbles(int quad) const {
-        const NibbleLane<F, Space> lane{lane_};
-        if constexpr (kMapsNibbles<F>) {
-            return F::codes(lane, step_, quad);
+        NibbleLane<F, Space> lane{lane_};
+        if constexpr (std::is_same_v<F, format::Q4_K>) {
+            // Each two steps of Q4_K are laid out like the first two. The compiler would not find this one sum.
+            lane.tile += chunk_ % 2 * kPanelRows * kChunkCols / 2 + t_ / 2 * kStepCols;
+            return format::layered_quad(lane, F::kNibbles, kStepCols, 4, t_ % 2, quad);
         } else {
-            return format::layered_quad(lane, F::kNibbles, kStepCols, 4, step_, quad);
+            return F::codes(lane, step_, quad);
         }
     }
 
@@ -146,22 +146,23 @@ class Step {
     }
 
   private:
+    MOEQ_DEVICE unsigned first_col() const { return chunk_ * kChunkCols + t_ * kStepCols; }
+
     /// format::ScaleMinQuant's own code unpacks four steps at once. A lane wants one, so it reads only those bytes.
-    MOEQ_DEVICE void read_six_bit_factors(bool is_late, unsigned t) {
-        const uint8_t* bytes = lane_.short_field(4, 12) + t;
-        const auto six_bits = [&](int which) {
-            const uint32_t nibble = which == 0 ? bytes[8] & (is_late ? 15 : 0) : bytes[8] >> (is_late ? 4 : 8);
-            const uint32_t number = mask_and_set(bytes[4 * which] >> (is_late ? 2 : 0), is_late ? 48 : 63, nibble);
-            return static_cast<float>(static_cast<int>(number));
-        };
+    MOEQ_DEVICE void read_six_bit_factors() {
+        const uint8_t* bytes = lane_.short_field(4, 12) + t_;
+        const unsigned late = chunk_ % 2;
+        // The scale is put together in byte 0, and the min in byte 2.
+        const uint32_t tops = (bytes[0] + bytes[4] * 0x10000U) >> (2 * late), nibbles = bytes[8] * (late * 0x1001);
+        const uint32_t numbers = select_bits(0x003F003F + late * 0x00B100B1, tops, nibbles);
         const uint32_t units = at<uint32_t>(lane_.short_field(0, 4));
-        scales[0] = from_f16(units) * six_bits(F::kScale);
-        biases[0] = -from_f16(units >> 16) * six_bits(F::kMin);
+        scales[0] = from_f16(units) * from_byte(numbers);
+        biases[0] = -from_f16(units >> 16) * static_cast<float>(numbers >> 16);
     }
 
     MOEQ_DEVICE float value(int col) const {
         if constexpr (F::kInteger) {
-            const auto side = column_scale(panel_.bank, panel_.expert, side_.row, col_ + col);
+            const auto side = column_scale(panel_.bank, panel_.expert, panel_.row() + odd_, first_col() + col);
             return side[0] * (static_cast<float>(Lane<F, Space>::byte_of(codes(col / 4), col % 4)) - side[1]);
         } else {
             Lane<F, Space> block = lane_;
@@ -172,8 +173,9 @@ class Step {
 
     Lane<F, Space> lane_;
     const Panel& panel_;
-    SideRow side_;
-    unsigned col_;
+    unsigned odd_;
+    unsigned chunk_;
+    unsigned t_;
     unsigned step_;
 };
 
