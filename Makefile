@@ -14,6 +14,8 @@ CONFIGURE_FLAGS = $(if $(CUDA),-DMOEQ_CUDA=ON $(CUDA_ARCHITECTURES)) $(CMAKE_FLA
 GCC_OPENMP_HEADER = --extra-arg=-idirafter$(shell g++ -print-file-name=include) '--extra-arg=-D__malloc__(...)='
 CUDA_HEADERS = $(addprefix --extra-arg=-isystem,$(TOOLKIT)/include $(TOOLKIT)/include/cccl \
 	$(wildcard $(CURDIR)/.venv/lib/*/site-packages/cutlass_library/source/include))
+# Python is not linked with either.
+SANITIZER_LIBRARIES = $(foreach name,libasan.so libstdc++.so,$(shell $(CXX) -print-file-name=$(name)))
 C_FILES = $(shell find bench cli examples include integrations python src tests -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu')
 METAL_FILES = $(wildcard src/metal/kernels/*.metal src/metal/apple/*.mm)
 ARM_FILES = $(wildcard src/cpu/paths/neon*.cpp)
@@ -78,6 +80,8 @@ test-emulated: venv
 	cmake --build --preset dev -j $(JOBS)
 	ctest --preset dev -j $(JOBS) --no-tests=error -L 'emulated|races'
 	PYTHONPATH=$(CURDIR)/build/dev/python $(BIN)/pytest tests/python/test_metal.py
+	LD_LIBRARY_PATH=$(CURDIR)/build/dev/tests/cuda LD_PRELOAD='$(SANITIZER_LIBRARIES)' ASAN_OPTIONS=detect_leaks=0 \
+		PYTHONPATH=$(CURDIR)/build/dev/python:tests/cuda $(BIN)/pytest -p emulated_torch tests/cuda
 
 test-arm: packages
 	cmake --preset aarch64 $(CMAKE_FLAGS)

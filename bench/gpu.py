@@ -28,6 +28,8 @@ SUITE = [
 ]
 TURN_SECONDS = "0.02"
 DID_THE_WORK = 0.25
+CEILING_SIDE = 8192
+SIZES = ("hidden", "intermediate", "experts", "top_k")
 STAGES = ("plan", "quantize", "gate_up", "down", "combine")
 
 
@@ -60,7 +62,7 @@ def gaussian(*shape: int) -> torch.Tensor:
 
 def tensor_ceilings() -> dict[str, float]:
     """The TFLOP/s of cuBLAS on large square matrices."""
-    side = 8192
+    side = CEILING_SIDE
     a, b, one = gaussian(side, side), gaussian(side, side), torch.ones((), device="cuda")
     products: dict[str, Callable[[], object]] = {"bf16": lambda: a @ b.T}
     if torch.cuda.get_device_capability() >= (8, 9):
@@ -71,7 +73,7 @@ def tensor_ceilings() -> dict[str, float]:
 
 def torch_layer(shape: dict[str, int], tokens: int) -> float:
     """The same layer on bf16 weights: sort, gather, grouped products and the weighted sum."""
-    hidden, inner, experts, top_k = (shape[key] for key in ("hidden", "intermediate", "experts", "top_k"))
+    hidden, inner, experts, top_k = (shape[key] for key in SIZES)
     calls, x = 16 if tokens < 512 else 4, gaussian(tokens, hidden)
     if experts == 0:
         matrices = [gaussian(inner, hidden) for _ in range(calls)]
@@ -116,6 +118,8 @@ def compare(arguments: argparse.Namespace, driver: Path | None) -> None:
     print("|---|" + "--:|" * 7 + "---|")
     for case in arguments.cases:
         shape, formats, precision = [*case.split(":"), "auto"][:3]
+        if shape not in shapes:
+            shapes[shape] = dict(zip(SIZES, map(int, shape.split("x")), strict=True))
         format, down = (formats.split("+") * 2)[:2]
         command = [str(arguments.moeq), "bench", "--paced", "--device", "cuda", "--seconds", TURN_SECONDS]
         command += [
@@ -127,7 +131,7 @@ def compare(arguments: argparse.Namespace, driver: Path | None) -> None:
             precision,
             *["--down-format", down] * (down != format),
         ]
-        sizes = [str(shapes[shape][key]) for key in ("hidden", "intermediate", "experts", "top_k")]
+        sizes = [str(shapes[shape][key]) for key in SIZES]
         with ExitStack() as stack:
             ours, ggml = stack.enter_context(closing(Timer("moeq", command))), None
             if driver is not None:

@@ -11,6 +11,8 @@ import torch
 import moeq
 
 EXPERTS, INNER, HIDDEN, TOP_K = 128, 768, 2048, 8
+TOKENS, STREAMED_TOKENS = (1, 8, 64, 512, 4096), (512, 4096)
+CALLS = 41  # and a sixth of that with many tokens
 NEVER = 1 << 40
 
 
@@ -38,7 +40,10 @@ def time_layer(layer: moeq.Experts, routings: list[torch.Tensor], device: str = 
 
 
 def draw(tokens: int) -> list[torch.Tensor]:
-    return [torch.rand(tokens, EXPERTS, device="cuda").topk(TOP_K).indices for _ in range(41 if tokens < 512 else 7)]
+    return [
+        torch.rand(tokens, EXPERTS, device="cuda").topk(TOP_K).indices
+        for _ in range(CALLS if tokens < 512 else CALLS // 6)
+    ]
 
 
 def main() -> None:
@@ -57,7 +62,7 @@ def main() -> None:
         moeq.Experts(gate, up, down, device="cuda"),
     )
     print(f"A pinned copy runs at {1e-6 * total / link:.1f} GB/s. The CPU has {moeq.Context().threads} threads.")
-    for tokens in (512, 4096):
+    for tokens in STREAMED_TOKENS:
         share = link / time_layer(streamed, draw(tokens))
         print(f"Streaming every expert for {tokens} tokens reaches {share:.0%} of that.")
 
@@ -66,7 +71,7 @@ def main() -> None:
     print(f"\nWith half the experts on the GPU; by default, {measured.explain(1).splitlines()[3]}\n")
     print("| Tokens | CPU part, ms | GPU part, ms | Together, ms | Over the longer part | With streaming, ms |")
     print("|" + "--:|" * 6)
-    for tokens in (1, 8, 64, 512, 4096):
+    for tokens in TOKENS:
         routings = draw(tokens)
         cpu = time_layer(on_cpu, [torch.where(resident[ids], -1, ids) for ids in routings], "cpu")
         gpu = time_layer(on_gpu, [torch.where(resident[ids], ids, -1) for ids in routings])

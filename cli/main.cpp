@@ -124,7 +124,9 @@ void add_verify(CLI::App& command, VerifyArguments& arguments) {
 void add_bench(CLI::App& command, BenchArguments& arguments) {
     auto* file = command.add_option(kFile, arguments.file, "A model (default: a named shape)");
     as_list(add_number(command, "--layer", arguments.layers, "Only these layers"))->needs(file);
-    command.add_option("--shape", arguments.shape, list_names(kShapes))->capture_default_str()->excludes(file);
+    command.add_option("--shape", arguments.shape, list_names(kShapes) + ", or HIDDENxINTERMEDIATExEXPERTSxTOP_K")
+        ->capture_default_str()
+        ->excludes(file);
     command.add_option("--format", arguments.format, "Weight format (default: the shape's)")->excludes(file);
     command.add_option("--down-format", arguments.down_format, "Another format for down")->excludes(file);
     command.add_option("--skew", arguments.skew, "Zipf exponent of the routing (default: uniform)")

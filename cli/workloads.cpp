@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <regex>
 #include <set>
 
 #include "checkpoint/memory_check.hpp"
@@ -198,6 +199,15 @@ class ModelLayers : public Workload {
     size_t turn_ = 0;
 };
 
+NamedShape shape_of(const std::string& text) {
+    std::smatch sizes;
+    if (!std::regex_match(text, sizes, std::regex(R"(([1-9]\d{0,4})x([1-9]\d{0,4})x([1-9]\d{0,4})x([1-9]\d{0,4}))")))
+        return find_named(kShapes, text, "shape");
+    const auto size = [&](int index) { return std::stoi(sizes[index]); };
+    require(size(4) <= size(3), "a token cannot choose ", size(4), " of ", size(3), " experts");
+    return {text.c_str(), size(1), size(2), size(3), size(4), 1, "q4_k"};
+}
+
 }  // namespace
 
 Placed::Placed(const Context& context, const ConstMatrix& dense) {
@@ -216,7 +226,7 @@ std::unique_ptr<Workload> make_workload(const BenchArguments& arguments, const O
     if (arguments.file) {
         return std::make_unique<ModelLayers>(Checkpoint(*arguments.file), arguments.layers, options, progress);
     }
-    const NamedShape& shape = find_named(kShapes, arguments.shape, "shape");
+    const NamedShape shape = shape_of(arguments.shape);
     const Format format(arguments.format.empty() ? shape.format : arguments.format);
     progress.show("making weights");
     if (shape.experts == 0) {

@@ -39,7 +39,7 @@ cmake --build "$build" -j "$(nproc)" --target moeq_cli moeq_gpu_tests _core
 
 step "moeq verify" 300 "$build/moeq" verify --device cuda
 step "C++ tests" 600 "${in_shards[@]}" "$tests" --gtest_brief=1
-step "Python tests" 300 "$python" -m pytest -q tests/cuda
+step "Python tests" 300 env MOEQ_BUILD_DIR="$build" "$python" -m pytest -q tests/cuda
 step memcheck 900 "${in_shards[@]}" "${sanitizer[@]}" memcheck "$tests" --gtest_brief=1 \
     --gtest_filter='*Products*:*Decoding*:*Routing*:*Stages*:*AnyDivision*:*WholeBlock*:*Activat*'
 step racecheck 900 "${in_shards[@]}" "${sanitizer[@]}" racecheck "$tests" --gtest_brief=1 \

@@ -12,6 +12,7 @@
 
 #include "cuda/machine.hpp"
 #include "emulation/copies.hpp"
+#include "emulation/streams.hpp"
 #include "emulation/threads.hpp"
 #include "support/errors.hpp"
 #include "support/stopwatch.hpp"
@@ -178,15 +179,30 @@ bool is_capturing(Stream stream) {
     return queues[stream].graph != nullptr;
 }
 
-std::function<void()> capture(Stream stream, const std::function<void()>& work) {
-    const auto tasks = queues[stream].graph = std::make_shared<std::vector<Task>>();
-    const std::shared_ptr<void> ending(nullptr, [&](void* /*nothing*/) {
-        for (auto& entry : queues) entry.second.graph.reset();
-    });
-    work();
-    return [stream, tasks] {
-        for (const Task& task : *tasks) enqueue(stream, task);
+bool is_idle(Stream stream) {
+    const std::lock_guard lock(mutex);
+    return queues[stream].tasks.empty();
+}
+
+void begin_capture(Stream stream) { queues[stream].graph = std::make_shared<std::vector<Task>>(); }
+
+std::function<void(Stream)> end_capture(Stream stream) {
+    const auto tasks = queues[stream].graph;
+    for (auto& entry : queues) entry.second.graph.reset();
+    return [tasks](Stream launched_on) {
+        for (const Task& task : *tasks) enqueue(launched_on, task);
     };
+}
+
+std::function<void()> capture(Stream stream, const std::function<void()>& work) {
+    begin_capture(stream);
+    try {
+        work();
+    } catch (...) {
+        end_capture(stream);
+        throw;
+    }
+    return std::bind_front(end_capture(stream), stream);
 }
 
 void call_on_host(void (*function)(void*), void* argument, Stream stream) {

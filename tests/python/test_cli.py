@@ -180,6 +180,8 @@ def test_paced_bench_answers_each_line(cli, monkeypatch):
         ([], "Usage"),
         (["frobnicate"], "frobnicate"),
         (["inspect", "absent.gguf"], "absent.gguf: No such file"),
+        (["bench", "--shape", "256x256x2x3"], "cannot choose 3 of 2 experts"),
+        (["bench", "--shape", "256x256x0x1"], "shape '256x256x0x1'"),
         (["bench", "--shape", "huge"], "shape 'huge'"),
         (["bench", "--shape", "gpt-oss-20b", "--format", "q4_k"], "multiple of 256 columns, not 2880"),
         (["bench", "--tokens", "0"], "--tokens"),
