@@ -119,9 +119,9 @@ void ExpertLayer::run_gemm(Chunk& chunk) const {
     for (size_t role = 0; role < projections_.size(); ++role) {
         tilings[role] = projections_[role].tiling(stages.load(), longest_run, together && role != kDown ? 2 : 1);
     }
-    // The first product applies the usual activation itself, if it has whole sums.
-    const bool activates = together && up.can_feed(down, tilings[kUp]) && activation_.kind == Activation::Kind::silu &&
-                           !weight_before_expert_;
+    // The first product applies the usual activations itself, if it has whole sums.
+    const bool is_usual = activation_.kind == Activation::Kind::silu || activation_.kind == Activation::Kind::gelu_tanh;
+    const bool activates = together && up.can_feed(down, tilings[kUp]) && is_usual && !weight_before_expert_;
     Tokens inputs{}, hidden{};
     Sums sums[3] = {};
     size_t scratch_bytes = 0;

@@ -67,8 +67,8 @@ TEST_P(Layers, ActivateInTheFirstProductAsTheyDoApart) {
     const auto compare = [&](Format format, Format down, Precision precision, int64_t rows, int64_t tokens) {
         Problem problem(format, format, down, {2, rows, 64}, tokens, 2, rng_);
         std::ranges::fill(problem.weights, 1);
-        problem.layer.experts = {Activation::named("swiglu_oai"), std::span(biases).first(2 * rows),
-                                 std::span(biases).last(2 * rows)};
+        problem.layer.experts = {Activation::named(tokens == 5 ? "gelu_tanh" : "swiglu_oai"),
+                                 std::span(biases).first(2 * rows), std::span(biases).last(2 * rows)};
         problem.layer.experts.activation.up_limit = 1;
         const Options unsplit{context(), precision, Kernel::gemm, true};
         expect_accurate(problem, unsplit);

@@ -31,7 +31,8 @@ MOEQ_DEVICE void write_sums(const GemmJob& job, const Work& work, int warp, cons
     }
 }
 
-/// The gated SiLU of a warp's sums, as tokens held in H. A lane's two rows are neighbouring columns of those.
+/// The gated SiLU or tanh GELU of a warp's sums, as tokens held in H. A lane's two rows are neighbouring columns of
+/// those.
 template <Held H, int Longest>
 class Activated {
   public:
@@ -44,8 +45,9 @@ class Activated {
 
     /// Overwrites the sums of up. For a type with scales, all the block's warps must call this.
     MOEQ_DEVICE void write(WarpSums<Longest>& sums, uint8_t* room) const {
-        Activation silu = job_.activation;
-        silu.kind = Activation::Kind::silu;  // so that the other kinds are not compiled
+        using enum Activation::Kind;
+        Activation activation = job_.activation;
+        activation.kind = activation.kind == silu ? silu : gelu_tanh;  // so that the other kinds are not compiled
         const auto finisher = [&](int bank, int odd) {
             return Finisher(job_.out[bank].finish, run_.expert, col_ + odd);
         };
@@ -56,7 +58,7 @@ class Activated {
             for (int odd = 0; odd < 2; ++odd) {
                 const int i = even + 2 * odd;
                 values[i] = choose(col_ + odd < job_.banks[0].rows,
-                                   activate(silu, true, gate[odd](sums[1][i]), up[odd](values[i])), 0);
+                                   activate(activation, true, gate[odd](sums[1][i]), up[odd](values[i])), 0);
             }
             if constexpr (H == Held::bf16) {
                 store(token, to_bf16_pair(values[even], values[even + 2]));

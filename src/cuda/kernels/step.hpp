@@ -155,7 +155,7 @@ class Step {
         // The scale is put together in byte 0, and the min in byte 2.
         const uint32_t tops = (bytes[0] + bytes[4] * 0x10000U) >> (2 * late), nibbles = bytes[8] * (late * 0x1001);
         const uint32_t numbers = select_bits(0x003F003F + late * 0x00B100B1, tops, nibbles);
-        const uint32_t units = at<uint32_t>(lane_.short_field(0, 4));
+        const uint32_t units = at<uint32_t>(lane_.tile + (lane_index() & ~3) + odd_ * 8 * 4);  // 4 * position
         scales[0] = from_f16(units) * from_byte(numbers);
         biases[0] = -from_f16(units >> 16) * static_cast<float>(numbers >> 16);
     }
