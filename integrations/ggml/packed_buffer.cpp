@@ -186,7 +186,8 @@ class Buffer {
     PackedTensor& take_whole(const Tensor& tensor, Bytes range, const std::byte* source) {
         if (cache_ && is_routed(tensor))
             return packed_.try_emplace(range.data(), tensor, stream(*cache_, tensor, source)).first->second;
-        if (cache_ && (room_for_dense_ -= std::ssize(range)) < 0) {
+        if (cache_) room_for_dense_ -= std::ssize(range);
+        if (cache_ && room_for_dense_ < 0) {
             throw Error(Status::out_of_memory,
                         "the weights besides the experts do not fit in the available memory. To "
                         "run those from the file, set MOEQ_DENSE=0");

@@ -73,8 +73,8 @@ __attribute__((visibility("default"))) void* mmap(void* address, size_t bytes, i
                                                   off_t offset) {
     const bool is_model = flags == (MAP_SHARED | MAP_POPULATE) && access == PROT_READ && offset == 0;
     if (is_model && wants_file_read != NULL && !wants_file_read(file)) flags = MAP_SHARED;
-    return (void*)syscall(SYS_mmap, address, bytes, (long)access, (long)flags, (long)file,
-                          offset);  // NOLINT(*-int-to-ptr)
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
+    return (void*)syscall(SYS_mmap, address, bytes, (long)access, (long)flags, (long)file, offset);
 }
 
 size_t ggml_backend_dev_count(void) {

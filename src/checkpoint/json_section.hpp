@@ -84,6 +84,7 @@ class Section {
         }
     }
     /// Calls `visit(key, value)` for each that was not asked for, unless it is null or empty.
+    // NOLINTNEXTLINE(misc-no-recursion): bounded by limits::kJsonDepth
     void for_each_unread(auto visit) const {
         for (const auto& member : object_->items()) {
             if (!member.value().empty() && !ledger_.used(member.key())) visit(member.key(), member.value());

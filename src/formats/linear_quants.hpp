@@ -105,7 +105,7 @@ struct NibbleQuant : LinearQuant {
     }
 
     MOEQ_INLINE static auto codes(const auto& b, int /*step*/, int quad) {
-        const auto nibbles = layered_quad(b, kNibbles, 16, 4, 0, quad);
+        auto nibbles = layered_quad(b, kNibbles, 16, 4, 0, quad);
         if constexpr (Bits == 5) {
             return nibbles | dealt_quad(b, kFifths, 1, quad, 4);
         } else {

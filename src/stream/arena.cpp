@@ -32,11 +32,12 @@ void Arena::give_back(uint8_t* block, int64_t bytes) {
         bytes += after->second;
         remove(after);
     }
-    if (auto before = holes_.lower_bound(block);
-        before != holes_.begin() && (--before)->first + before->second == block) {
-        block = before->first;
-        bytes += before->second;
-        remove(before);
+    if (const auto next = holes_.lower_bound(block); next != holes_.begin()) {
+        if (const auto before = std::prev(next); before->first + before->second == block) {
+            block = before->first;
+            bytes += before->second;
+            remove(before);
+        }
     }
     holes_.emplace(block, bytes);
     by_size_.emplace(bytes, block);

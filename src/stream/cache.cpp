@@ -111,7 +111,7 @@ Cache::Session& Cache::session() {
 std::unique_lock<std::mutex> Cache::lock() { return std::unique_lock(session().turn); }
 
 void Cache::prepare() {
-    if (!session_->reader) session_->reader.emplace(bytes_read_);
+    if (!session_->reader) session_->reader = std::make_unique<Reader>(bytes_read_);
     // With all experts present, one block more lets each be packed.
     int64_t largest = 0;
     for (const Stock* stock : stocks_) largest = std::max(largest, stock->shelf.block_bytes());

@@ -104,7 +104,7 @@ class Cache {
         pid_t process = getpid();
         std::mutex turn;
         Arena arena;
-        std::optional<Reader> reader;
+        std::unique_ptr<Reader> reader;
         std::vector<std::pair<Stock*, int64_t>> ahead;
     };
 

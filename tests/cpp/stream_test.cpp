@@ -112,7 +112,7 @@ class Cached : public testing::Test {
     static constexpr int kLayers = 4, kExperts = 32, kTopK = 4;
 
     void build(int64_t experts_held) {
-        cache_.emplace(experts_held * block_);
+        cache_ = std::make_unique<ExpertCache>(experts_held * block_);
         layers_.clear();
         for (int layer = 0; layer < kLayers; ++layer)
             layers_.push_back(experts_of(file_.stream(*cache_, layer, matrices_), problem_));
@@ -133,7 +133,7 @@ class Cached : public testing::Test {
     Stored file_;
     std::vector<Weights> matrices_ = file_.add(problem_.layer);
     int64_t block_ = block_bytes(file_, matrices_);
-    std::optional<ExpertCache> cache_;
+    std::unique_ptr<ExpertCache> cache_;
     std::vector<Experts> layers_;
 };
 
@@ -190,6 +190,7 @@ TEST_F(Cached, MatricesOfManySizesMayStreamApart) {
     const std::vector<Weights> others = file_.add(other.layer);
     const ExpertCache cache(block_bytes(file_, others) + (16 << 10));
     std::vector<PackedWeights> apart;
+    apart.reserve(others.size());
     for (const Weights& matrix : others) apart.push_back(file_.stream(cache, 1, {&matrix, 1})[0]);
     const Experts first = experts_of(file_.stream(cache, 0, matrices_), problem_), second = experts_of(apart, other);
     for (int turn = 0; turn < 3; ++turn) {
@@ -221,6 +222,7 @@ TEST_F(Cached, ThreadsCallAndBuildAtOnce) {
     build(10);
     const Floats want = problem_.solve({});
     std::vector<std::jthread> threads;
+    threads.reserve(kLayers);
     for (int layer = 0; layer < kLayers; ++layer) {
         threads.emplace_back([&, layer] {
             for (int turn = 0; turn < 4; ++turn) {

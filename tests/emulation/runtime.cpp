@@ -3,11 +3,13 @@
 
 #include "cuda/runtime.hpp"
 
+#include <algorithm>
 #include <cstring>
 #include <deque>
 #include <map>
 #include <mutex>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "cuda/machine.hpp"
@@ -90,7 +92,7 @@ Memory take(size_t bytes, bool pinned, const char* purpose) {
     if (bytes == 0) return {};
     check_device();
     int& left = test::faults.allocations_left;
-    if (bytes > kMemoryBytes || (left >= 0 && left-- == 0)) {
+    if (bytes > kMemoryBytes || std::exchange(left, std::max(left - 1, -1)) == 0) {
         fail(Status::out_of_memory, "cannot allocate ", bytes, " bytes of GPU memory for ", purpose);
     }
     auto* memory = static_cast<uint8_t*>(std::memset(operator new(bytes, kAlignment), 0xFF, bytes));
