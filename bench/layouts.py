@@ -28,7 +28,9 @@ def main() -> None:
         ("int8 by row", "int8", as_it_is, ["q8_0"]),
         ("8 bits in groups of 128", "uint8", as_it_is, ["q8_0"]),
         ("4 bits in groups of 128", "int4", as_it_is, ["q4_0"]),
-        ("MLX, 8 bits or fewer", "uint8", with_biases, ["q8_0", "q6_k", "q5_k"]),
+        ("MLX, 8 bits", "uint8", with_biases, ["q8_0"]),
+        ("MLX, 6 bits", "uint6", with_biases, ["q6_k"]),
+        ("MLX, 5 bits", "uint5", with_biases, ["q5_k"]),
         ("MLX, 4 bits or fewer", "int4", with_biases, ["q4_k", "q3_k", "q2_k"]),
         ("Rotated q4_0", "q4_0", rotated, ["q4_0"]),
     ]

@@ -95,11 +95,12 @@ struct MOEQ_API Weights {
     int64_t col_stride = 0;
     /// If `format.has_block_scales()`.
     Scales scales = {};
-    /// fp8_block: any rows by a multiple of 32 columns. int4, int8, uint8: 1 by the group size. Others have only one.
+    /// fp8_block: any rows by a multiple of 32 columns. Integers: 1 by the group size. Others have only one.
     BlockShape block = {};
     /// Optional, in any format: [experts], a factor for each matrix, such as NVFP4's second-level scale.
     std::span<const float> expert_scales = {};
-    /// Optional, for int4 and uint8: the code that means zero, not 8 or 128. A byte for each scale, with no gaps.
+    /// Optional, for int4, uint5, uint6 and uint8: the code that means zero, in place of the middle one. A byte for
+    /// each scale, with no gaps.
     std::span<const uint8_t> zero_points = {};
     /// Optional, for int4: each column's group, [cols] or [experts, cols].
     std::span<const int32_t> group_index = {};

@@ -20,9 +20,9 @@ _ELEMENT_TYPES = {
     **_arrays.FLOATS,
     **dict.fromkeys(["f8_e4m3", "fp8_block", "fp8_channel", "mxfp8"], E4M3),
     **dict.fromkeys(["mxfp4_hf", "nvfp4_hf", "int8"], np.dtype(np.int8)),
-    **dict.fromkeys(["int4", "uint8"], np.dtype(np.int32)),
+    **dict.fromkeys(["int4", "uint5", "uint6", "uint8"], np.dtype(np.int32)),
 }
-_IN_GROUPS = ("int4", "int8", "uint8")
+_IN_GROUPS = ("int4", "int8", "uint5", "uint6", "uint8")
 _SCALED_BY_EXPERT = ("nvfp4", "f8_e4m3")
 
 
@@ -93,9 +93,9 @@ class Weights:
     `scales` is for formats that store them apart, [..., ceil(rows / block[0]), ceil(cols / block[1])] in any layout.
     `block` is (128, 128) for "fp8_block" and (1, the group size) for integers, where it follows from 2-D scales.
     `expert_scales`, [experts], multiplies each matrix; for "nvfp4" and "f8_e4m3", `scales` means the same.
-    "int4" and "uint8" also take `zero_points` or `biases`, shaped like `scales`, and "int4" a `group_index`, [cols] or
-    [experts, cols]. `input_scales`, likewise, multiplies each input before it is rounded. After that, each run of
-    `hadamard_block` inputs is rotated.
+    "int4", "uint5", "uint6" and "uint8" also take `zero_points` or `biases`, shaped like `scales`, and "int4" a
+    `group_index`, [cols] or [experts, cols]. `input_scales`, likewise, multiplies each input before it is rounded.
+    After that, each run of `hadamard_block` inputs is rotated.
     """
 
     def __init__(

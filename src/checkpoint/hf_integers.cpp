@@ -127,11 +127,11 @@ void MatrixReader::read_groups(const Tensor& scales, const std::string& index_na
         named = true;
     }
     if (size == 0) scales.reject("has ", groups, " groups for ", cols, " columns");
-    weights.format = bits <= 4 ? "int4" : "uint8";
+    weights.format = bits <= 4 ? "int4" : (bits == 5 ? "uint5" : (bits == 6 ? "uint6" : "uint8"));
     weights.block = {1, size};
     attach_scales(weights, scales, weights.layout != Layout::rows);
-    const bool whole_words = cols * bits % 32 == 0 || weights.layout == Layout::awq;
-    parts.odd_bits = whole_words && (bits == 4 || (bits == 8 && has_scales_by_step(weights))) ? 0 : bits;
+    const bool whole_units = cols % weights.format.info().unit_cols == 0 || weights.layout == Layout::awq;
+    parts.odd_bits = whole_units && (bits == 4 || (bits > 4 && bits != 7 && has_scales_by_step(weights))) ? 0 : bits;
 
     const bool reordered = groups > 1 && config_.quantization.reordered(module_of(index_name), bits);
     const Tensor* index = reordered ? &take(index_name) : find(index_name);
@@ -247,6 +247,7 @@ void MatrixReader::widen(Parts& parts) const {
             out[col * wide_bits / 8] |= (codes.at(first, col) + added) << (col * wide_bits % 8);
     }
     weights.data = std::as_bytes(std::span(pages->data(), experts * rows * row_bytes));
+    weights.format = wide_bits == 4 ? "int4" : "uint8";
     weights.layout = Layout::rows;
     parts.odd_bits = 0;
 }

@@ -87,6 +87,10 @@ struct SideScales {
     int usual_zero = 0;
 };
 
+/// Whether a packed panel may keep one side scale for all its rows. Narrower formats hardly ever have such blocks, and
+/// their GPU kernels are shorter for knowing it.
+constexpr bool may_share_scales(int block_cols, int block_bytes) { return block_bytes >= block_cols; }
+
 struct AnyFormat {
     static constexpr int kGgufType = kNotInGguf;
     static constexpr SideScales kSideScales = {};
@@ -99,6 +103,9 @@ struct AnyFormat {
     static constexpr bool kLargeCodebook = false;
     /// False for a variant of another format, which only kernels know.
     static constexpr bool kListed = true;
+    /// Whether packing moves bits between a block's words, with `regroup(source, packed)` and its inverse `ungroup`.
+    /// Such a block is 16 to 32 bytes of words.
+    static constexpr bool kRegrouped = false;
     /// For the variants in widened.hpp.
     static constexpr bool kWidened = false;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "formats/bit_runs.hpp"
 #include "formats/codebook_quants.hpp"
 #include "formats/floats.hpp"
 #include "formats/fp4.hpp"
@@ -27,7 +28,7 @@ using All = List<F32, F16, BF16, FP8, FP8Block, FP8Channel, MXFP8,              
                  Q8_0, Q8_1, Q8_K, Q5_0, Q5_1, Q4_0, Q4_1, Q2_0, Q1_0,                  //
                  Q6_K, Q5_K, Q4_K, Q3_K, Q2_K, TQ2_0, TQ1_0,                            //
                  IQ4_NL, IQ4_XS, IQ3_S, IQ3_XXS, IQ2_S, IQ2_XS, IQ2_XXS, IQ1_M, IQ1_S,  //
-                 MXFP4, NVFP4, MXFP4_HF, NVFP4_HF, Int4, Int8, UInt8, Int4WithZeros, Int4ByColumn>;
+                 MXFP4, NVFP4, MXFP4_HF, NVFP4_HF, Int4, Int8, UInt5, UInt6, UInt8, Int4WithZeros, Int4ByColumn>;
 
 /// CPUs have kernels for these too.
 using AllOnCpu =

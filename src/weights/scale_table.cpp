@@ -8,7 +8,11 @@
 namespace moeq::panels {
 namespace {
 
-int copied_rows(const ScaleGrid& grid) { return grid.block.rows % kPanelRows == 0 ? 1 : kPanelRows; }
+int copied_rows(const Weights& weights) {
+    const FormatInfo& info = weights.format.info();
+    const bool may_share = format::may_share_scales(info.block_cols, info.block_bytes);
+    return may_share && scale_block(weights).rows % kPanelRows == 0 ? 1 : kPanelRows;
+}
 
 /// Writes one row of a panel's [group][row].
 template <class Unit>
@@ -46,7 +50,7 @@ int64_t ScaleTable::copied_bytes(const Weights& weights) {
     const Shape& shape = weights.shape;
     const int64_t groups = shape.experts * ceil_div(shape.rows, kPanelRows) * grid.shape.cols;
     const GroupOffsets offsets(weights);
-    return groups * (copied_rows(grid) * size_of(weights.scales.type) +
+    return groups * (copied_rows(weights) * size_of(weights.scales.type) +
                      (offsets.data.empty() ? 0 : kPanelRows * offsets.size)) +
            (weights.group_index.empty() ? 0 : 4 * shape.experts * shape.cols);
 }
@@ -76,7 +80,7 @@ ScaleTable::ScaleTable(const Weights& weights, const Workers& workers, bool copy
         panel_stride_ = grid.row_stride * kPanelRows;
         for (int64_t e = 0; e < weights.shape.experts; ++e) in_source_.push_back(grid.at(e, 0, 0));
     } else {
-        const int rows = copied_rows(grid);
+        const int rows = copied_rows(weights);
         const int64_t size = size_of(type);
         const auto find = [&](int64_t expert, int64_t row) { return grid.at(expert, row, 0); };
         scales_ = copy_table(weights, workers, size, rows, grid.col_stride, find);

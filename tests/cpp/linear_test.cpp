@@ -120,8 +120,8 @@ TEST_P(Products, ApplyZeroPointsAndGroupIndices) {
 }
 
 TEST_P(Products, ApplyBiasesAndAnyZeroPoint) {
-    for (const Format format : {"int4", "uint8"}) {
-        Weights weights = random_weights(format, {1, 45, 328}, rng_);
+    for (const Format format : {"int4", "uint5", "uint6", "uint8"}) {
+        Weights weights = random_weights(format, {1, 45, round_up(int64_t{328}, format.info().unit_cols)}, rng_);
         Floats scales = gaussian(int64_t{45} * 6, rng_), biases = gaussian(std::ssize(scales), rng_);
         // With few bits, as in files, their products are exact. So a path that rounds weights does so as the reference.
         for (Floats* values : {&scales, &biases})

@@ -203,8 +203,8 @@ TEST_P(Decoding, AppliesZeroPointsAndGroupIndices) {
 }
 
 TEST_P(Decoding, AppliesBiasesAndAnyZeroPoint) {
-    for (const Format format : {"int4", "uint8"}) {
-        Weights weights = random_weights(format, {1, 45, 328}, rng_);
+    for (const Format format : {"int4", "uint5", "uint6", "uint8"}) {
+        Weights weights = random_weights(format, {1, 45, round_up(int64_t{328}, format.info().unit_cols)}, rng_);
         const Floats scales = gaussian(int64_t{45} * 6, rng_), biases = gaussian(std::ssize(scales), rng_);
         std::vector<uint8_t> zeros(scales.size());
         for (uint8_t& zero : zeros) zero = rng_();

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-NOT_IN_GGUF = ("fp8_block", "fp8_channel", "mxfp8", "mxfp4_hf", "nvfp4_hf", "int4", "int8", "uint8")
+NOT_IN_GGUF = ("fp8_block", "fp8_channel", "mxfp8", "mxfp4_hf", "nvfp4_hf", "int4", "int8", "uint5", "uint6", "uint8")
 # The block's columns and bytes, for types that `gguf` lacks or cannot decode.
 DECODED_HERE = {"f8_e4m3": (1, 1), "q8_1": (32, 36), "q8_k": (256, 292), "q2_0": (64, 18), "q1_0": (128, 18)}
 GGUF_FORMATS = {

@@ -79,7 +79,9 @@ def test_modules_may_have_different_widths(tmp_path):
         (scheme_of("W8A16", strategy="channel", group_size=None), "uint8"),
         (scheme_of("W4A16_ASYM", num_bits=8), "uint8"),
         (scheme_of("W4A16", num_bits=2), "int4"),
-        (scheme_of("W4A16_ASYM", num_bits=6), "uint8"),
+        (scheme_of("W4A16_ASYM", num_bits=6), "uint6"),
+        (scheme_of("W4A16", num_bits=5), "uint5"),
+        (scheme_of("W4A16", num_bits=7), "uint8"),
     ],
 )
 def test_compressed_tensors_integers_of_any_width(tmp_path, scheme, format):
@@ -103,7 +105,7 @@ def mlx_release(scheme):
 @pytest.mark.parametrize(
     ("scheme", "format"),
     [
-        *(({"group_size": 64, "bits": bits}, "int4" if bits <= 4 else "uint8") for bits in (2, 3, 4, 5, 6, 8)),
+        *(({"group_size": 64, "bits": bits}, "int4" if bits <= 4 else f"uint{bits}") for bits in (2, 3, 4, 5, 6, 8)),
         ({"group_size": 32, "bits": 4, "mode": "mxfp4"}, "mxfp4_hf"),
         ({"group_size": 16, "bits": 4, "mode": "nvfp4"}, "nvfp4_hf"),
         ({"group_size": 32, "bits": 8, "mode": "mxfp8"}, "mxfp8"),
@@ -116,8 +118,9 @@ def test_mlx(tmp_path, cli, scheme, format):
     assert " 0 failed" in cli("verify", tmp_path).stdout
 
 
-def test_mlx_weights_stream_and_export(tmp_path):
-    checkpoint = moeq.Checkpoint(mlx_release({"group_size": 64, "bits": 4}).write(tmp_path))
+@pytest.mark.parametrize("bits", [4, 5, 6])
+def test_mlx_weights_stream_and_export(tmp_path, bits):
+    checkpoint = moeq.Checkpoint(mlx_release({"group_size": 64, "bits": bits}).write(tmp_path))
     layer, stored = checkpoint.layer(0), checkpoint.weights(0).down.dequantize()
     assert torch.equal(checkpoint.layer(0, context=moeq.Context(ram_budget=200_000))(X), layer(X))
     halves = [down.dequantize() for _, _, down in layer.experts.export(3, 2)]

@@ -176,7 +176,14 @@ def test_values_that_cannot_be_held_are_an_error(format):
         with pytest.raises(ValueError, match=r"expert 1, row 2 have -?(nan|inf) in column 70"):
             moeq.quantize(values, format)
     values[1, 2, 70] = 1e30
-    if format in {"int4", "uint8", *GGUF_FORMATS} - {"f32", "bf16", "q8_k", "mxfp4", "f8_e4m3", "nvfp4"}:
+    if format in {"int4", "uint5", "uint6", "uint8", *GGUF_FORMATS} - {
+        "f32",
+        "bf16",
+        "q8_k",
+        "mxfp4",
+        "f8_e4m3",
+        "nvfp4",
+    }:
         with pytest.raises(ValueError, match=f"row 2 reach 1e\\+30, which is too large for {format}"):
             moeq.quantize(values, format)
     else:

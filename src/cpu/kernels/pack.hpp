@@ -73,6 +73,20 @@ MOEQ_INLINE void pack_fields(const uint8_t* block, int64_t stride, int64_t row, 
     }
 }
 
+/// The same for a format that regroups its words. The second window ends with the block.
+template <class Isa, class F>
+MOEQ_INLINE void pack_regrouped(const uint8_t* block, int64_t stride, int64_t row, uint8_t* out) {
+    constexpr int kWords = F::kBlockBytes / 4;
+    typename Isa::U32 first[4], last[4], source[kWords], packed[kWords] = {};
+    load_transposed<Isa>(block, stride, first);
+    load_transposed<Isa>(block + F::kBlockBytes - kWindowBytes, stride, last);
+    MOEQ_UNROLL
+    for (int i = 0; i < kWords; ++i) source[i] = i < 4 ? first[i] : last[i + 4 - kWords];
+    F::regroup(source, packed);
+    MOEQ_UNROLL
+    for (int i = 0; i < kWords; ++i) store(out + packed_offset(4 * i, 4, row), packed[i]);
+}
+
 /// Packs up to a chunk of a source panel.
 ///
 /// The rows are first copied side by side if some rows or columns are missing, which become zeros, or if the rows are
@@ -114,7 +128,11 @@ template <class Isa, class F>
             const uint8_t* block = rows + row * stride + index * F::kBlockBytes;
             asm("" : "+r"(block), "+r"(stride));  // or GCC keeps a register for each row and offset
             for (due += F::kBlockBytes * Isa::kLanes; due > 0; due -= kTickBytes) ahead.tick<2>();
-            pack_fields<Isa, F>(block, stride, row, out + index * F::kBlockBytes * kPanelRows);
+            if constexpr (uint8_t* to = out + index * F::kBlockBytes * kPanelRows; F::kRegrouped) {
+                pack_regrouped<Isa, F>(block, stride, row, to);
+            } else {
+                pack_fields<Isa, F>(block, stride, row, to);
+            }
         }
     }
     prefetcher.catch_up_with(ahead);

@@ -40,6 +40,16 @@ MOEQ_INLINE void unpack_fields(const Lanes<Isa>& b, uint8_t* block, int64_t stri
     }
 }
 
+template <class Isa, class F>
+MOEQ_INLINE void unpack_regrouped(const Lanes<Isa>& b, uint8_t* block, int64_t stride) {
+    typename Isa::U32 packed[F::kBlockBytes / 4], source[8] = {};
+    MOEQ_UNROLL
+    for (int i = 0; i < F::kBlockBytes / 4; ++i) packed[i] = b.word(4 * i);
+    F::ungroup(packed, source);
+    store_transposed<Isa>(block, stride, {source[0], source[1], source[2], source[3]});
+    store_transposed<Isa>(block + kWindowBytes, stride, {source[4], source[5], source[6], source[7]});
+}
+
 /// Pieces of the rows are put together in the first-level cache, and then written in whole cache lines.
 template <class Isa, class F>
 void unpack_rows(const Unpack& job) {
@@ -53,7 +63,11 @@ void unpack_rows(const Unpack& job) {
             const uint8_t* block = job.panel + at * kPanelRows;
             for (int line = 0; line < F::kBlockBytes * kPanelRows; line += 64) __builtin_prefetch(block + line + 8192);
             for (int row = 0; row < kPanelRows; row += Isa::kLanes) {
-                unpack_fields<Isa, F>({block, row}, pieces + row * kStride + (at - first), kStride);
+                if constexpr (uint8_t* piece = pieces + row * kStride + (at - first); F::kRegrouped) {
+                    unpack_regrouped<Isa, F>({block, row}, piece, kStride);
+                } else {
+                    unpack_fields<Isa, F>({block, row}, piece, kStride);
+                }
             }
         }
         for (int row = 0; row < job.rows; ++row) {
