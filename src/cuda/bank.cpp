@@ -100,11 +100,12 @@ BankLayout::BankLayout(const Bank& packed)
 
     const panels::ScaleLayout& scales = *packed.scales.panel(0, 0).layout;
     side_.type = scales.type;
-    side_.has_biases = scales.zero_bytes > 1;
+    const bool has_biases = scales.zero_bytes > 1;
+    if (has_biases) side_.bias_by_scale = 0, side_.bias_as_stored = 1;
     side_.scales = stored_numbers(widening_of(scales.type), size_of(scales.type), scales.row_stride != 0);
     const auto tables = side_tables(packed, 0);
     if (bytes_of(tables[1]) != 0) {
-        side_.zeros = stored_numbers(side_.has_biases ? side_.scales.widening : kOfZeroPoints, scales.zero_bytes, true);
+        side_.zeros = stored_numbers(has_biases ? side_.scales.widening : kOfZeroPoints, scales.zero_bytes, true);
     }
     int64_t* offsets[] = {&side_.scales.first, &side_.zeros.first, &side_.group_index};
     for (size_t i = 0; i < tables.size(); ++i) {

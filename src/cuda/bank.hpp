@@ -25,6 +25,7 @@ class BankLayout {
     /// One expert, on its way and in its place. Both are multiples of 16.
     int64_t sent_bytes() const { return packed_bytes_ + side_bytes_; }
     int64_t place_bytes() const { return round_up(tiles_bytes_ + side_bytes_, 256); }
+    const SideTable& side() const { return side_; }
     BankView view(const uint8_t* data, int64_t place_bytes) const;
     const float* expert_scales() const { return reinterpret_cast<const float*>(expert_scales_.get()); }
 

@@ -21,6 +21,8 @@ struct Widening {
     uint32_t least_bits = 0;
     float factor = 1;
     float limit = INFINITY;  ///< From this magnitude on, the number was not finite, and becomes NaN.
+
+    bool operator==(const Widening&) const = default;
 };
 
 /// A table as panels::ScaleTable copies it: [32 rows][group][row]. One that is not stored has no strides.
@@ -34,6 +36,8 @@ struct SideNumbers {
     /// Byte permutations that take the first number of eight bytes, or that of the next row, to the top of a word.
     uint32_t selectors[2] = {};
     Widening widening;
+
+    bool operator==(const SideNumbers&) const = default;
 };
 
 struct SideTable {
@@ -41,7 +45,9 @@ struct SideTable {
     SideNumbers zeros;
     int64_t group_index;  ///< Where [col] starts, or 0.
     ScaleType type;
-    bool has_biases;  ///< In place of the zero points.
+    /// A bias is a number of `zeros` times (bias_by_scale * scale + bias_as_stored), so that it can be a zero point.
+    float bias_by_scale = -SideNumbers::kZeroFactor;
+    float bias_as_stored = 0;
     int groups;
     int group_cols;
     /// col / group_cols is col * inverse >> inverse_shift, since a GPU divides slowly.
@@ -49,6 +55,8 @@ struct SideTable {
     int inverse_shift;
     /// The distance from a row's scale to the one that it needs two chunks later, or more.
     int ahead_bytes;
+
+    bool operator==(const SideTable&) const = default;
 };
 
 /// The matrices of some experts, each in a place of its own.

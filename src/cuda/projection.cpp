@@ -19,7 +19,7 @@ FormatKernels find_kernels(const FormatInfo& format) {
 
 /// Whether this GPU's tensor cores take the weights as they are, with their scales, and tokens of this precision.
 bool runs_natively(const Gpu& gpu, const BankLayout& layout, Held native, Precision precision) {
-    const SideTable side = layout.view(nullptr, 0).side;
+    const SideTable& side = layout.side();
     if (native == Held::fp8)
         return precision == Precision::fp8 && gpu.architecture >= 89 && side.group_cols % kChunkCols == 0;
     return native != Held::bf16 && precision == (native == Held::mxfp4 ? Precision::mxfp4 : Precision::nvfp4) &&

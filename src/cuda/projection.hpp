@@ -58,7 +58,9 @@ class Projection {
     /// Whether a gated GEMM with this tiling can write the tokens of `next`.
     bool can_feed(const Projection& next, const Tiling& tiling) const;
     /// Whether one launch can take both.
-    bool matches(const Projection& other) const { return kernels_.matvec == other.kernels_.matvec; }
+    bool matches(const Projection& other) const {
+        return kernels_.matvec == other.kernels_.matvec && layout_->side() == other.layout_->side();
+    }
 
     bool wants_matvec(const Load& load) const;
     /// Of products that share a plan.

@@ -78,6 +78,7 @@ inline void read_only(uint32_t (&words)[2], uintptr_t from) {
     load_words<Memory::global>(words, std::bit_cast<const uint8_t*>(from));
 }
 inline const uint8_t* computed_once(const uint8_t* address) { return address; }
+inline uint32_t computed_once(uint32_t value) { return value; }
 inline void touch(const uint8_t* /*address*/) {}
 inline float choose(bool condition, float where_true, float where_false) {
     return condition ? where_true : where_false;

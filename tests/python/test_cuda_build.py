@@ -68,6 +68,13 @@ def test_no_kernel_spills_or_has_gained_instructions(counter, kernels, build_dir
     assert not list(counter.complaints(counts))
 
 
+@pytest.mark.parametrize("format", ["Q4_0", "Q4_1", "Q4_K", "Int4", "Int4WithZeros", "MXFP4", "MXFP4_HF", "NVFP4"])
+def test_the_record_has_at_most_two_and_a_half_instructions_for_a_weight(counter, format):
+    counts = re.findall(rf"(\d+) sm_\d+ gemm<Bf16Product<{format},(?:32|64)>>", counter.RECORD.read_text())
+    assert len(counts) == 6
+    assert all(0 < int(count) <= 2.5 * counter.WEIGHTS_PER_TURN for count in counts)
+
+
 @needs_cuda_build
 def test_the_emulations_fragments_are_those_of_cute(counter, build_dir, source_dir, tmp_path):
     cute = counter.installed("nvidia-cutlass", "source/include/cute/tensor.hpp").parents[1]

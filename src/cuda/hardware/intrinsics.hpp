@@ -94,10 +94,14 @@ MOEQ_DEVICE void read_only(uint32_t (&words)[2], uintptr_t from) {
     words[0] = both.x;
     words[1] = both.y;
 }
-/// Keeps an address in registers, where the compiler would work it out again in every turn of a loop.
+/// Keeps a value in registers, where the compiler would work it out again in every turn of a loop.
 MOEQ_DEVICE const uint8_t* computed_once(const uint8_t* address) {
     asm("" : "+l"(address));
     return address;
+}
+MOEQ_DEVICE uint32_t computed_once(uint32_t value) {
+    asm("" : "+r"(value));
+    return value;
 }
 /// Starts to bring a line into the nearest cache. Any address will do.
 MOEQ_DEVICE void touch(const uint8_t* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }

@@ -24,7 +24,7 @@ template <class... F>
 MOEQ_DEVICE void decode_tile(format::List<F...> /*list*/, int format, const BankView& bank, int place, int first_panel,
                              int chunk, FloatTile& tile) {
     const int row = warp_index() / 2 * kPanelRows + lane_index() / 4 * 2 + warp_index() % 2, t = lane_index() % 4;
-    const Panel panel(bank, place, smaller(first_panel + row / kPanelRows, (bank.rows - 1) / kPanelRows));
+    const Panel panel(bank, bank.side, place, smaller(first_panel + row / kPanelRows, (bank.rows - 1) / kPanelRows));
     int index = 0;
     ((index++ == format ? decode_step<typename format::KernelsOf<F>::Type>(panel, chunk, row % 2, &tile[row][8 * t])
                         : void()),

@@ -136,8 +136,8 @@ matvec(MOEQ_JOB MatvecJob job) {
     const int chunks = expert >= 0 ? ceil_div(job.banks[0].cols, kChunkCols) : 0;
     const int last_panel = (job.banks[0].rows - 1) / kPanelRows;
     const Panel panels[2] = {
-        {job.banks[0], place, first_panel},
-        {job.banks[1], place, job.fused_gate ? first_panel : smaller(first_panel + 1, last_panel)}};
+        {job.banks[0], job.banks[0].side, place, first_panel},
+        {job.banks[1], job.banks[0].side, place, job.fused_gate ? first_panel : smaller(first_panel + 1, last_panel)}};
     const auto fetch = [&](int chunk) {
         if (chunk >= chunks) return;
         prefetch(panels[0].tiles() + int64_t{chunk} * kChunkBytes, kChunkBytes);

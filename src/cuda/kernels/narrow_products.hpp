@@ -20,15 +20,14 @@ struct Fp8Product {
     RowScales looked_up[kPanelsPerWarp] = {};
 
     MOEQ_DEVICE void add(WarpSums<kLongest>& sums, const ChunkOperands& in, auto release_weights) {
-        const bool rows_are_alike =
-            in.panels[0].bank.side.scales.row_bytes == 0 && in.panels[1].bank.side.scales.row_bytes == 0;
+        const bool rows_are_alike = in.panels[0].bank.side.scales.row_bytes == 0;
         const int last = rows_are_alike ? kWarpLanes - 1 : 3;
         if (in.is_first || (in.chunk & last) == 0) {
             const unsigned col = ((in.chunk & ~last) + (lane_index() & last)) * kChunkCols;
             MOEQ_UNROLL
             for (int i = 0; i < 2 * kPanelsPerWarp; ++i) {
                 const SideRows& side = in.panels[i / 2].side;
-                looked_up[i / 2][i % 2] = side.scale(i % 2, side.group_of(col));
+                looked_up[i / 2][i % 2] = side.scale<Format>(i % 2, side.group_of(col));
             }
         }
         const int from = (lane_index() & ~last) + (in.chunk & last);
@@ -114,7 +113,7 @@ struct Fp4Product {
         const int pair = lane_index() / 4, odd = lane_index() % 2;
         if constexpr (kScalesApart) {
             const SideRows& side = in.panels[panel].side;
-            return *side.find_scale(odd, side.group_of(in.chunk * kChunkCols + group * kGroupCols));
+            return side.scale_byte(odd, side.group_of(in.chunk * kChunkCols + group * kGroupCols));
         } else {
             constexpr int kGroupsPerBlock = F::kBlockCols / kGroupCols;
             const uint32_t code =

@@ -34,8 +34,8 @@ struct ChunkOperands {
         return tiles + panel * kBytes;
     }
     template <class F>
-    MOEQ_DEVICE Step<F, Memory::shared> step(int panel, int odd) const {
-        return {panels[panel], tile<F>(panel), static_cast<unsigned>(chunk), odd};
+    MOEQ_DEVICE Step<F, Memory::shared> step(int panel, int odd, float side_times = 1) const {
+        return {panels[panel], tile<F>(panel), static_cast<unsigned>(chunk), odd, side_times};
     }
 };
 
@@ -111,7 +111,9 @@ struct Bf16Product {
 
     template <int Tokens>
     MOEQ_DEVICE static void add_tokens(WarpSums<kLongest>& sums, const ChunkOperands& in) {
-        const auto row = [&](int panel, int odd) { return PairStep<F>(in.step<F>(panel, odd)); };
+        const auto row = [&](int panel, int odd) {
+            return PairStep<F>(in.step<F>(panel, odd, PairStep<F>::kSideTimes));
+        };
         const PairStep<F> rows[kPanelsPerWarp][2] = {{row(0, 0), row(0, 1)}, {row(1, 0), row(1, 1)}};
         LineWeights a[kPanelsPerWarp];
         MOEQ_UNROLL

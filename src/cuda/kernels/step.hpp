@@ -4,6 +4,7 @@
 
 #include "cuda/kernels/nibbles.hpp"
 #include "cuda/kernels/side_scales.hpp"
+#include "formats/fp4.hpp"
 #include "formats/fp8.hpp"
 #include "formats/k_quants.hpp"
 
@@ -26,8 +27,9 @@ struct Panel {
     int index;
     SideRows side;
 
-    MOEQ_DEVICE Panel(const BankView& bank, int place, int index)
-        : bank(bank), expert(bank.data + place * bank.place_bytes), index(index), side(bank.side, expert, row()) {}
+    /// The banks of a launch have equal tables. Naming the same one lets their panels share work.
+    MOEQ_DEVICE Panel(const BankView& bank, const SideTable& table, int place, int index)
+        : bank(bank), expert(bank.data + place * bank.place_bytes), index(index), side(table, expert, row()) {}
 
     MOEQ_DEVICE const uint8_t* tiles() const { return expert + index * bank.panel_bytes; }
     template <class F>
@@ -45,8 +47,9 @@ class Step {
   public:
     static constexpr int kGroupCols = group_cols_of<F>(), kGroups = kGroupCols == 16 ? 2 : 1;
 
-    /// Lane 4 g + t has step t of a chunk, in row 2 g + odd of the panel.
-    MOEQ_DEVICE Step(const Panel& panel, const uint8_t* tile, unsigned chunk, int odd)
+    /// Lane 4 g + t has step t of a chunk, in row 2 g + odd of the panel. Scales that are stored apart come out
+    /// `side_times` as large.
+    MOEQ_DEVICE Step(const Panel& panel, const uint8_t* tile, unsigned chunk, int odd, float side_times = 1)
         : lane_{tile, 8 * odd + lane_index() / 4, 0}, panel_(panel), odd_(odd), chunk_(chunk), t_(lane_index() % 4U) {
         constexpr TileShape kShape = kTile<F>;
         constexpr unsigned kStepsPerItem = kShape.item_cols / kStepCols;
@@ -56,12 +59,15 @@ class Step {
         if constexpr (F::kSideFactor != 0 && kGroupCols != 1) {
             MOEQ_UNROLL
             for (int group = 0; group < kGroups; ++group) {
-                constexpr bool kIsFixed = !F::kSideScales.adjustable && F::kSideScales.cols == kGroupCols;
-                const unsigned index = kIsFixed ? panel.side.clamped((4 * chunk + t_) * kGroups + group)
-                                                : panel.side.group_of(first_col() + group * kGroupCols);
-                lane_.side_scales[group] = panel.side.scale(odd, index) * (F::kInteger ? F::kSideFactor : 1);
-                if constexpr (requires { F::bias(lane_, 0, 0); })
-                    lane_.bias_of_step = panel.side.bias(odd, index, lane_.side_scales[group]);
+                const unsigned index = side_index(group);
+                const float times = F::kInteger ? F::kSideFactor * side_times : 1;
+                if constexpr (requires { F::bias(lane_, 0, 0); }) {
+                    const Pack<float, 2> both = panel.side.scale_and_bias<F>(odd, index, times);
+                    lane_.side_scales[group] = both[0];
+                    lane_.bias_of_step = both[1];
+                } else {
+                    lane_.side_scales[group] = panel.side.scale<F>(odd, index, times);
+                }
                 if (Space == Memory::shared && odd == 1 && group == kGroups - 1) panel.side.fetch_ahead(index);
             }
         }
@@ -83,6 +89,11 @@ class Step {
     float scales[kGroups] = {};
     float biases[kGroups] = {};
 
+    /// For format::NVFP4: the scales of both groups, a byte each. A tile starts with those, in the order of the lanes.
+    MOEQ_DEVICE uint32_t scale_codes() const {
+        return at<uint16_t>(lane_.tile + 2 * (lane_index() + odd_ * kWarpLanes));
+    }
+
     MOEQ_DEVICE uint32_t codes(int quad) const {
         if constexpr (kMapsNibbles<F>) {
             return nibbles(quad).template codes<F::kCodes, F::kZero>();
@@ -96,6 +107,11 @@ class Step {
             // Each two steps of Q4_K are laid out like the first two. The compiler would not find this one sum.
             lane.tile += chunk_ % 2 * kPanelRows * kChunkCols / 2 + t_ / 2 * kStepCols;
             return format::layered_quad(lane, F::kNibbles, kStepCols, 4, t_ % 2, quad);
+        } else if constexpr (std::is_same_v<F, format::NVFP4>) {
+            // Likewise, a row's four steps follow each other.
+            lane.tile += t_ * kStepCols / 2;
+            lane.item = 0;
+            return F::codes(lane, 0, quad);
         } else {
             return F::codes(lane, step_, quad);
         }
@@ -147,6 +163,12 @@ class Step {
 
   private:
     MOEQ_DEVICE unsigned first_col() const { return chunk_ * kChunkCols + t_ * kStepCols; }
+
+    MOEQ_DEVICE unsigned side_index(int group) const {
+        constexpr bool kIsFixed = !F::kSideScales.adjustable && F::kSideScales.cols == kGroupCols;
+        return kIsFixed ? panel_.side.clamped((4 * chunk_ + t_) * kGroups + group)
+                        : panel_.side.group_of(first_col() + group * kGroupCols);
+    }
 
     /// format::ScaleMinQuant's own code unpacks four steps at once. A lane wants one, so it reads only those bytes.
     MOEQ_DEVICE void read_six_bit_factors() {

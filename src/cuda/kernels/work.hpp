@@ -39,7 +39,7 @@ struct Work {
     }
     /// The last panel stands in for those past it.
     MOEQ_DEVICE Panel panel(const GemmJob& job, int warp, int which) const {
-        return {job.banks[which], run.place,
+        return {job.banks[which], job.banks[0].side, run.place,
                 smaller(panel_index(job, warp, which), (job.banks[0].rows - 1) / kPanelRows)};
     }
     /// The sum of the run's first token with this row of a matrix.
