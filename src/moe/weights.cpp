@@ -59,6 +59,8 @@ void validate_data(const Weights& w) {
     require(w.layout >= Layout::rows && w.layout <= Layout::awq, "layout is unknown");
     require(w.layout != Layout::awq || (w.format == Format("int4") && w.shape.rows % 8 == 0),
             "the AWQ layout is for int4 with a multiple of 8 rows");
+    require(w.layout == Layout::rows || (w.format != Format("uint5") && w.format != Format("uint6")), w.format.name(),
+            " has codes that straddle words, so its layout must be rows");
     const RowLayout layout(w);
     require(w.layout != Layout::rows || (w.col_stride == 0 && layout.row_stride >= layout.row_bytes), "row_stride is ",
             layout.row_stride, ", and rows must have ", layout.row_bytes, " bytes together, with no col_stride");

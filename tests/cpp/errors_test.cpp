@@ -43,6 +43,7 @@ TEST_F(Errors, OfWeights) {
     EXPECT_INVALID(with([](Weights& w) { w.row_stride = 37; }), "data has 4608 bytes");
     EXPECT_INVALID(with([&](Weights& w) { w.expert_scales = {&scale, 1}; }), "expert_scales has 1");
 
+    EXPECT_INVALID(with([](Weights& w) { w.format = "uint5", w.layout = Layout::columns; }), "layout must be rows");
     Weights int4 = repeated("int4", {1, 1, 8}, {0});
     const Ids groups(8, 1);
     int4.scales = {&scale, 1};
