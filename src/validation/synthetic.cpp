@@ -15,7 +15,9 @@ namespace {
 constexpr int64_t kPoolBytes = 32 << 10;
 
 /// About that of a format's codes, before its side scales.
-float rms_under_scales(Format format) { return format.block_bytes() < format.block_cols() ? 4 : 64; }
+float rms_under_scales(Format format) {
+    return std::ldexp(0.25F, static_cast<int>(8 * format.block_bytes() / format.block_cols()));
+}
 
 bool plausible(std::span<const float> values, float rms) {
     float sum = 0;
