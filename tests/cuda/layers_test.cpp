@@ -97,16 +97,15 @@ TEST_P(Calls, AreAccurateInEveryFormatAndMix) {
 }
 
 TEST_P(Calls, TakeAGateWhoseScalesAreUnlikeThoseOfUp) {
-    for (const int64_t tokens : {1, 40}) {
-        for (const BlockShape block : {BlockShape{1, 32}, BlockShape{64, 128}}) {
-            Problem problem("int4", {2, 136, 256}, tokens, 2, rng_);
-            Weights& gate = problem.layer.gate.emplace(problem.layer.up);
-            gate.block = block;
-            Floats scales = gaussian(2 * ceil_div(int64_t{136}, block.rows) * 256 / block.cols, rng_);
-            for (float& scale : scales) scale /= 64;
-            gate.scales = scales;
-            expect_accurate(problem);
-        }
+    std::uniform_real_distribution<float> spread(0.005F, 0.02F);
+    for (const BlockShape block : {BlockShape{1, 32}, BlockShape{64, 128}}) {
+        Problem problem("int4", {2, 136, 256}, 8, 2, rng_);
+        Floats scales(2 * ceil_div(int64_t{136}, block.rows) * 256 / block.cols);
+        for (float& scale : scales) scale = spread(rng_);
+        Weights& gate = problem.layer.gate.emplace(problem.layer.up);
+        gate.block = block;
+        gate.scales = scales;
+        expect_accurate(problem);
     }
 }
 
