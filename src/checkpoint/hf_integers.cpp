@@ -130,8 +130,10 @@ void MatrixReader::read_groups(const Tensor& scales, const std::string& index_na
     weights.format = bits <= 4 ? "int4" : (bits == 5 ? "uint5" : (bits == 6 ? "uint6" : "uint8"));
     weights.block = {1, size};
     attach_scales(weights, scales, weights.layout != Layout::rows);
-    const bool whole_units = cols % weights.format.info().unit_cols == 0 || weights.layout == Layout::awq;
-    parts.odd_bits = whole_units && (bits == 4 || (bits > 4 && bits != 7 && has_scales_by_step(weights))) ? 0 : bits;
+    const FormatInfo& info = weights.format.info();
+    const bool same_width = 8 * info.block_bytes == bits * info.block_cols;
+    const bool whole_units = cols % info.unit_cols == 0 || weights.layout == Layout::awq;
+    parts.odd_bits = same_width && whole_units && (bits == 4 || has_scales_by_step(weights)) ? 0 : bits;
 
     const bool reordered = groups > 1 && config_.quantization.reordered(module_of(index_name), bits);
     const Tensor* index = reordered ? &take(index_name) : find(index_name);

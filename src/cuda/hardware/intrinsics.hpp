@@ -88,7 +88,7 @@ MOEQ_DEVICE void load_words(uint32_t (&words)[Count], const uint8_t* from) {
     }
 }
 
-/// A word of global memory that no running kernel writes.
+/// Two words of global memory that no running kernel writes. Unlike `load_words`, it uses the read-only cache.
 MOEQ_DEVICE void read_only(uint32_t (&words)[2], uintptr_t from) {
     const uint2 both = __ldg(reinterpret_cast<const uint2*>(from));
     words[0] = both.x;
