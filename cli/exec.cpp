@@ -64,6 +64,31 @@ void pass_on(int signal, siginfo_t* origin, void* /*context*/) {
     if (origin->si_code == SI_USER || origin->si_code == SI_QUEUE) kill(child, signal);
 }
 
+/// Runs `command` as `child`, which gets the signals that are sent to this process, and dies with it.
+void start_child(char** command) {
+    // The child may be well under way before this process runs again, so signals wait until there are handlers.
+    sigset_t all, usual;
+    sigfillset(&all);
+    sigprocmask(SIG_BLOCK, &all, &usual);
+    const pid_t parent = getpid();
+    child = fork();
+    if (child < 0) fail(Status::io, "cannot start ", quote(command[0]), ": ", std::strerror(errno));
+    if (child == 0) {
+#ifdef __linux__
+        prctl(PR_SET_PDEATHSIG, SIGKILL);  // which is the one signal that cannot be passed on
+#endif
+        if (getppid() != parent) raise(SIGKILL);  // It died too early to be noticed.
+        sigprocmask(SIG_SETMASK, &usual, nullptr);
+        become(command);
+    }
+
+    struct sigaction action{};
+    action.sa_sigaction = pass_on;
+    action.sa_flags = SA_SIGINFO | SA_RESTART;
+    for (const int signal : {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2}) sigaction(signal, &action, nullptr);
+    sigprocmask(SIG_SETMASK, &usual, nullptr);
+}
+
 /// The plug-in ends a host that it cannot serve. Only a parent can tell that the plug-in never met one.
 [[noreturn]] void run_and_require(char** command) {
     FILE* const report = std::tmpfile();
@@ -72,19 +97,7 @@ void pass_on(int signal, siginfo_t* origin, void* /*context*/) {
     fcntl(fileno(report), F_SETFD, FD_CLOEXEC);
     setenv(MOEQ_REPORT_VARIABLE, concat("/proc/", getpid(), "/fd/", fileno(report)).c_str(), 1);
     setenv(MOEQ_MODE_VARIABLE, "require", 1);
-    child = fork();
-    if (child < 0) fail(Status::io, "cannot start ", quote(command[0]), ": ", std::strerror(errno));
-    if (child == 0) {
-#ifdef __linux__
-        prctl(PR_SET_PDEATHSIG, SIGKILL);  // which is the one signal that cannot be passed on
-#endif
-        become(command);
-    }
-
-    struct sigaction action{};
-    action.sa_sigaction = pass_on;
-    action.sa_flags = SA_SIGINFO | SA_RESTART;
-    for (const int signal : {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2}) sigaction(signal, &action, nullptr);
+    start_child(command);
     int status = 0;
     waitpid(child, &status, 0);
     if (status == 0 && lseek(fileno(report), 0, SEEK_END) == 0)

@@ -103,15 +103,46 @@ def test_require_fails_if_the_plugin_took_nothing(cli, run_model, qwen, tmp_path
     assert "took no part of this model" in said and (tmp_path / "logits").stat().st_size == 0
 
 
+def start_required(build_dir, tmp_path, script, after_fork):
+    """`after_fork` is C that both processes run as they leave fork(), to put them in an unlucky order."""
+    source = """
+        #include <dlfcn.h>
+        #include <signal.h>
+        #include <stdlib.h>
+        #include <unistd.h>
+        pid_t fork(void) {
+            unsetenv("LD_PRELOAD");
+            const pid_t parent = getpid(), child = ((pid_t (*)(void))dlsym(RTLD_NEXT, "fork"))();
+            AFTER_FORK;
+            return child;
+        }"""
+    compiler = ["cc", "-shared", "-fPIC", "-D_GNU_SOURCE", f"-DAFTER_FORK={after_fork}", "-xc", "-"]
+    subprocess.run([*compiler, "-o", tmp_path / "fork.so", "-ldl"], input=source, text=True, check=True)
+    command = [build_dir / "moeq", "exec", "--require", "sh", "-c", script]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, env={**os.environ, "LD_PRELOAD": tmp_path / "fork.so"})
+
+
 @pytest.mark.usefixtures("run_model")
-def test_require_passes_a_signal_on(build_dir):
+@pytest.mark.parametrize("after_fork", ["", "if (child) sleep(1)"], ids=["prompt parent", "late parent"])
+def test_require_passes_a_signal_on(build_dir, tmp_path, after_fork):
     script = "trap 'exit 9' TERM; echo ready; while true; do sleep 0.05; done"
-    with subprocess.Popen(
-        [build_dir / "moeq", "exec", "--require", "sh", "-c", script], stdout=subprocess.PIPE
-    ) as moeq:
+    with start_required(build_dir, tmp_path, script, after_fork) as moeq:
         moeq.stdout.readline()
         moeq.send_signal(signal.SIGTERM)
         assert moeq.wait(timeout=30) == 9
+
+
+@pytest.mark.usefixtures("run_model")
+def test_require_leaves_no_program_running_if_it_is_killed_at_the_start(build_dir, tmp_path):
+    killed = "if (child) raise(SIGKILL); while (getppid() == parent) usleep(1000)"
+    with start_required(build_dir, tmp_path, "echo orphan", killed) as moeq:
+        assert (moeq.stdout.read(), moeq.wait()) == (b"", -signal.SIGKILL)
+
+
+@pytest.mark.usefixtures("run_model")
+def test_require_leaves_the_programs_signals_unblocked(cli):
+    show = ["grep", "-E", "^Sig(Blk|Ign):", "/proc/self/status"]
+    assert cli("exec", "--require", *show, status=ERROR).stdout == subprocess.check_output(show, text=True)
 
 
 @pytest.mark.usefixtures("run_model")
