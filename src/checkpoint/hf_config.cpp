@@ -19,7 +19,8 @@ RouterConfig read_routing(const Section& model, const Family& family, int64_t ex
         .top_k = model.count({top_k_key(model)}, std::min<int64_t>(experts, kMaxTopK)),
         .scoring = family.scoring,
         .normalize = normalizes(family.norm, model.flag(model.first_of({"norm_topk_prob", "moe_renormalize"})))};
-    const char* scoring_key = model.first_of({"scoring_func", "moe_router_activation_func", "moe_router_activation"});
+    const char* scoring_key = model.first_of(
+        {"scoring_func", "moe_router_activation_func", "moe_router_activation", "moe_router_score_func"});
     if (const auto name = model.text(scoring_key)) {
         constexpr Named<Scoring> kScorings[] = {
             {"softmax", Scoring::softmax}, {"sigmoid", Scoring::sigmoid}, {"sqrtsoftplus", Scoring::sqrt_softplus}};
@@ -33,8 +34,9 @@ RouterConfig read_routing(const Section& model, const Family& family, int64_t ex
         routing.scale = scale.value_or(1);
     }
     const std::pair<const char*, Json> usual[] = {
-        {"gate_temp", 1},          {"moe_router_logit_softcapping", 0}, {"moe_apply_router_weight_on_input", false},
-        {"use_expert_bias", true}, {"norm_expert_weight", true},        {"route_norm", true}};
+        {"gate_temp", 1},           {"moe_router_logit_softcapping", 0}, {"moe_apply_router_weight_on_input", false},
+        {"use_expert_bias", true},  {"norm_expert_weight", true},        {"route_norm", true},
+        {"moe_gate_act", "softmax"}};
     for (const auto& [key, value] : usual) {
         const Json* given = model.find(key);
         if (given != nullptr && *given != value)

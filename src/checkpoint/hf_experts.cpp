@@ -1,8 +1,32 @@
 #include "checkpoint/hf_experts.hpp"
 
+#include <utility>
+
 #include "moe/arguments.hpp"
 
 namespace moeq::hf {
+namespace {
+
+/// As `half_of`, for a matrix that may have zero points or biases. Those have no strides, so their rows are copied.
+Weights half_with_offsets(Weights fused, int which, bool in_turns, const Keeper& keeper) {
+    const auto zero_points = std::exchange(fused.zero_points, {});
+    const auto biases = std::exchange(fused.biases, {});
+    Weights half = half_of(fused, which, in_turns);
+    const auto rows_of = [&]<class T>(std::span<const T> table) {
+        if (table.empty() || !keeper.reads_data()) return table.first(table.size() / 2);
+        const size_t run = table.size() / (fused.shape.experts * (in_turns ? fused.shape.rows : 2));
+        std::vector<T> kept;
+        kept.reserve(table.size() / 2);
+        for (size_t at = which * run; at < table.size(); at += 2 * run)
+            kept.insert(kept.end(), table.data() + at, table.data() + at + run);
+        return keeper.keep(std::move(kept));
+    };
+    half.zero_points = rows_of(zero_points);
+    half.biases = rows_of(biases);
+    return half;
+}
+
+}  // namespace
 
 const MatrixNames* ExpertReader::names_under(const std::string& prefix) const {
     for (const MatrixNames& names : kMatrixNames) {
@@ -14,6 +38,8 @@ const MatrixNames* ExpertReader::names_under(const std::string& prefix) const {
 }
 
 const FusedNames* ExpertReader::fused_names_under(const std::string& prefix) const {
+    // MLX's `experts.up_proj.scales` belongs to a stack, which has its gate apart.
+    if (matrices_.has_prefix(prefix + "experts.gate_proj.")) return nullptr;
     const auto has = [&](const char* name) { return matrices_.has_part_of(prefix + name); };
     for (const FusedNames& names : kFusedNames) {
         if (has(names.gate_up)) return &names;
@@ -94,8 +120,8 @@ ExpertReader::Matrices ExpertReader::read_fused(const std::string& prefix, const
     found.up = matrices_.read(gate_up, experts, kAny, width, transposed);
     if (gated) {
         blame(*codes.file, "tensor " + quote(codes.name), [&] {
-            found.gate = half_of(found.up, 0, family_.has(kBiased));
-            found.up = half_of(found.up, 1, family_.has(kBiased));
+            found.gate = half_with_offsets(found.up, 0, family_.has(kBiased), keeper_);
+            found.up = half_with_offsets(found.up, 1, family_.has(kBiased), keeper_);
         });
     }
     found.down = matrices_.read(down, experts, width, found.up.shape.rows, transposed);

@@ -110,14 +110,21 @@ class LayerReader {
     ExpertReader experts_;
 };
 
-/// The router's name tells which of a family's two sets of names a folder has, or else its bias's does.
+/// The router's name tells which of a family's sets of names a folder has. Then its bias's does, then the shared
+/// expert's.
 const TensorNames* names_in_use(const Family& family, const Tensors& tensors) {
-    const TensorNames *usual = family.names, *other = usual->other;
-    if (other == nullptr) return usual;
-    const auto router_of = [](const TensorNames* names) { return concat(".", names->block, names->router, ".weight"); };
-    const std::string mark =
-        router_of(other) != router_of(usual) ? router_of(other) : concat(".", other->block, other->selection_bias);
-    return std::ranges::any_of(tensors, [&](const auto& named) { return named.first.ends_with(mark); }) ? other : usual;
+    const auto has = [&](const auto&... parts) {
+        const std::string mark = concat(".", parts...);
+        return std::ranges::any_of(tensors, [&](const auto& named) { return named.first.find(mark) != mark.npos; });
+    };
+    const TensorNames* best = family.names;
+    std::array<bool, 3> most{};
+    for (const TensorNames* names = best; names != nullptr; names = names->other) {
+        const std::array found = {has(names->block, names->router, ".weight"), has(names->block, names->selection_bias),
+                                  names->shared != nullptr && has(names->shared)};
+        if (found > most) best = names, most = found;
+    }
+    return best;
 }
 
 /// Text models, multimodal ones and bare backbones put these before their layers, and some tools repeat one.

@@ -15,7 +15,7 @@ inline constexpr MatrixNames kMatrixNames[] = {
     {"gate_proj", "up_proj", "down_proj"}, {"w1", "w3", "w2"}, {"fc3", "fc1", "fc2"}};
 
 /// What stands before those where a tensor holds all the experts: in MLX, and for Step, nothing.
-inline constexpr const char* kStacks[] = {"switch_mlp.", "experts.switch_glu.", "experts.", ""};
+inline constexpr const char* kStacks[] = {"switch_mlp.", "experts.switch_mlp.", "experts.switch_glu.", "experts.", ""};
 
 /// Tensors that hold gate and up together, or up alone where there is no gate.
 struct FusedNames {
@@ -34,7 +34,7 @@ struct TensorNames {
     const char* selection_bias = "gate.e_score_correction_bias";
     /// After `layers.N.` alone.
     const char* shared = nullptr;
-    /// Its other set of names, if it has one: mostly those that transformers saves with `save_original_format=False`.
+    /// The family's next set of names: those of MLX, or that transformers saves with `save_original_format=False`.
     const TensorNames* other = nullptr;
 };
 
@@ -56,14 +56,23 @@ inline constexpr TensorNames kMixtralInMemory = {
 inline constexpr TensorNames kMixtralNames = {
     .block = "block_sparse_moe.", .selection_bias = "e_score_correction_bias", .other = &kMixtralInMemory};
 inline constexpr TensorNames kPhiNames = {.block = "block_sparse_moe.", .other = &kGptOssNames};
+inline constexpr TensorNames kKimiInMlx = {.block = "mlp.",
+                                           .selection_bias = "e_score_correction_bias",
+                                           .shared = "mlp.shared_experts.",
+                                           .other = &kDeepSeekNames};
 inline constexpr TensorNames kKimiNames = {
-    .block = "block_sparse_moe.", .shared = "block_sparse_moe.shared_experts.", .other = &kDeepSeekNames};
+    .block = "block_sparse_moe.", .shared = "block_sparse_moe.shared_experts.", .other = &kKimiInMlx};
 inline constexpr TensorNames kMiniMaxM3Names = {.block = "block_sparse_moe.",
                                                 .selection_bias = "e_score_correction_bias",
                                                 .shared = "block_sparse_moe.shared_experts.",
                                                 .other = &kDeepSeekNames};
+inline constexpr TensorNames kStepInMlx = {.block = "mlp.",
+                                           .router = "gate.gate",
+                                           .selection_bias = "gate.router_bias",
+                                           .shared = "mlp.share_expert.",
+                                           .other = &kDeepSeekNames};
 inline constexpr TensorNames kStepNames = {
-    .block = "moe.", .selection_bias = "router_bias", .shared = "share_expert.", .other = &kDeepSeekNames};
+    .block = "moe.", .selection_bias = "router_bias", .shared = "share_expert.", .other = &kStepInMlx};
 inline constexpr TensorNames kErnieInMemory = {
     .block = "mlp.", .selection_bias = "gate.moe_statics.e_score_correction_bias", .shared = "mlp.shared_experts."};
 inline constexpr TensorNames kErnieNames = {.block = "mlp.",
@@ -76,10 +85,14 @@ inline constexpr TensorNames kHunyuanV3Names = {.block = "mlp.",
                                                 .selection_bias = "expert_bias",
                                                 .shared = "mlp.shared_mlp.",
                                                 .other = &kMixtralInMemory};
+inline constexpr TensorNames kLagunaInMlx = {
+    .block = "mlp.", .router = "gate.proj", .shared = "mlp.shared_expert.", .other = &kDeepSeekNames};
+/// poolside's own releases for MLX.
+inline constexpr TensorNames kLagunaForMlx = {.block = "mlp.", .shared = "mlp.shared_expert.", .other = &kLagunaInMlx};
 inline constexpr TensorNames kLagunaNames = {.block = "mlp.",
                                              .selection_bias = "experts.e_score_correction_bias",
                                              .shared = "mlp.shared_expert.",
-                                             .other = &kDeepSeekNames};
+                                             .other = &kLagunaForMlx};
 inline constexpr TensorNames kGraniteInMemory = {
     .block = "block_sparse_moe.", .router = "router", .shared = "shared_mlp."};
 inline constexpr TensorNames kGraniteNames = {

@@ -180,7 +180,7 @@ def test_a_prediction_block_of_deepseek_v4_counts_only_if_it_is_there(tmp_path):
 
 
 def test_kimi_k3s_latent_experts_have_a_norm_and_soft_limits(tmp_path, cli):
-    """transformers lacks the model, so this follows the graph of llama.cpp."""
+    """transformers lacks the model, so this follows the graph of llama.cpp. test_mlx_lm.py runs that of mlx-lm."""
     linear = families.build("kimi_linear")
     block, width = linear.model.layers[1].mlp, 64
     gate, up = torch.randn(2, EXPERTS, 96, width) / 2

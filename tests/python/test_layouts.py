@@ -127,6 +127,24 @@ def test_mlx_weights_stream_and_export(tmp_path, bits):
     assert np.array_equal(np.concatenate(halves, 1), stored[3])
 
 
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_fused_gate_and_up_each_get_their_own_biases(tmp_path, name):
+    """gpt-oss has their rows in turns."""
+    families.build(name).save_pretrained(tmp_path, save_original_format=False)
+    tensors, module = load_file(tmp_path / "model.safetensors"), "model.layers.0.mlp.experts.gate_up_proj"
+    if name == "gpt_oss":
+        for key in (module, module.replace("gate_up", "down")):
+            tensors[key] = tensors[key].mT.contiguous()
+    parts, true = mlx_quantizes(tensors[module], group_size=32, bits=4)
+    tensors[module] = parts.pop("weight")
+    save(tensors | {f"{module}.{key}": part for key, part in parts.items()}, tmp_path / "fused")
+    (tmp_path / "fused").replace(tmp_path / "model.safetensors")
+    families.edit_config(tmp_path, lambda config: config.update(quantization={"group_size": 32, "bits": 4}))
+    weights = moeq.Checkpoint(tmp_path).weights(0)
+    gate, up = (true[:, ::2], true[:, 1::2]) if name == "gpt_oss" else true.chunk(2, 1)
+    assert relative_l2(weights.gate.dequantize(), gate) < 1e-6 and relative_l2(weights.up.dequantize(), up) < 1e-6
+
+
 def test_a_family_whose_other_weights_mlx_changes_is_refused_as_a_whole(tmp_path):
     families.build("qwen3_next").save_pretrained(tmp_path)
     save(stack_experts(load_file(tmp_path / "model.safetensors"), "switch_mlp."), tmp_path / "stacked")
