@@ -6,12 +6,14 @@ The file is dropped from the page cache, so nothing else should be using it.
 
 import argparse
 import ctypes
+import hashlib
 import mmap
+import multiprocessing
 import os
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from statistics import median
@@ -37,6 +39,12 @@ class Result:
     token_bytes: float = 0
     prompt_bytes: float = 0
     trace_bytes: float = 0
+    stolen: float = 0  # the share of the cores' time that a hypervisor took during the prompt
+
+
+def stolen_seconds() -> float:
+    """For each core."""
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK") / (os.cpu_count() or 1)
 
 
 def synthetic_trace(layers: int, experts: int, top_k: int, tokens: int = 128) -> Routing:
@@ -146,8 +154,25 @@ class Model:
         first, second = np.array_split(self.trace, 2)
         self.run(layers, first, after)
         warm, token, generated = bytes_read(), self.run(layers, second, after), bytes_read()
-        prompt = self.run(layers, self.prompt, after)
-        return Result(token, prompt, (generated - warm) / len(second), bytes_read() - generated, generated)
+        before, prompt, stolen = stolen_seconds(), self.run(layers, self.prompt, after), stolen_seconds()
+        read = (generated - warm) / len(second), bytes_read() - generated, generated
+        return Result(token, prompt, *read, (stolen - before) / prompt)
+
+    def digest(self, layers: list[moeq.Experts]) -> bytes:
+        """Of every output of the trace and the prompt."""
+        outputs = hashlib.sha256()
+        for call in (*self.trace, *self.prompt):
+            for layer, ids in zip(layers, call, strict=True):
+                outputs.update(layer(self.x[: len(ids)], ids, np.ones(ids.shape, np.float32)).tobytes())
+        return outputs.digest()
+
+    def cached_bytes(self) -> int:
+        """Of the file, in the page cache."""
+        size = self.path.stat().st_size
+        pages = np.zeros(-(-size // mmap.PAGESIZE), np.uint8)
+        if ctypes.CDLL(None).mincore(ctypes.c_void_p(self.address), ctypes.c_size_t(size), pages.ctypes) != 0:
+            raise SystemExit("mincore failed")
+        return int(np.count_nonzero(pages & 1)) * mmap.PAGESIZE
 
     def streamed(self, budget: int) -> Result:
         layers = self.build(budget)
@@ -165,6 +190,15 @@ class Model:
         result = self.measure(self.build(repack=False), lambda: lru.bytes_read, drop_oldest)
         self.drop_pages()
         return result
+
+
+def footprint(path: Path, trace: Routing | None, threads: int | None, budget: int) -> tuple[bytes, int, int]:
+    """For a process of its own: the digest of a streamed run, its peak memory, and what it leaves in the page cache."""
+    model = Model(path, trace, threads)
+    model.drop_pages()
+    digest = model.digest(model.build(budget))
+    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) << 10
+    return digest, peak, model.cached_bytes()
 
 
 def medians(results: list[Result]) -> Result:
@@ -194,10 +228,18 @@ def main() -> None:
     trace = np.load(arguments.trace[0])[arguments.trace[1]] if arguments.trace else None
     model = Model(arguments.model, trace, arguments.threads)
     in_memory, rates, resident_rates = model.build(), {}, []
-    print("| Budget | Disk, GB/s | Read, of an LRU's | Tokens/s | Of the bound | Over the mapping |", end="")
-    print(" Prompt, tokens/s | Of the bound | Over the mapping |\n|" + "--:|" * 9)
+    print(
+        "| Budget | Peak over it, MiB | Page cache, MiB | Disk, GB/s | Read, of an LRU's | Tokens/s | Of the bound |",
+        end="",
+    )
+    print(" Over the mapping | Prompt, tokens/s | Of the bound | Over the mapping | Stolen |\n|" + "--:|" * 12)
     for share in arguments.shares:
         budget = int(share * model.total)
+        model.drop_pages()  # The other process cannot drop those that this one has mapped.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as apart:
+            digest, peak, cached = apart.submit(footprint, model.path, trace, model.threads, budget).result()
+        if digest != model.digest(in_memory):
+            raise SystemExit(f"with a budget of {share:.0%}, the results are not those of the resident model")
         rounds = [
             (disk_rate(model.path), [model.measure(in_memory), model.streamed(budget), model.mapped(budget)])
             for _ in range(arguments.rounds)
@@ -206,11 +248,12 @@ def main() -> None:
         disk = median(rate for rate, _ in rounds)
         rates[share] = 1 / ours.token, 1 / mapped.token
         resident_rates.append(1 / resident.token)
-        cells = [f"{share:.0%}", f"{1e-9 * disk:.1f}", f"{ours.trace_bytes / mapped.trace_bytes:.2f}"]
+        cells = [f"{share:.0%}", f"{(peak - budget) / 2**20:.0f}", f"{cached / 2**20:.0f}"]
+        cells += [f"{1e-9 * disk:.1f}", f"{ours.trace_bytes / mapped.trace_bytes:.2f}"]
         cells += [f"{1 / ours.token:.1f}", f"{ours.token / (ours.token_bytes / disk + resident.token):.2f}"]
         cells += [f"{mapped.token / ours.token:.1f}", f"{PROMPT_TOKENS / ours.prompt:.0f}"]
         cells += [f"{ours.prompt / max(ours.prompt_bytes / disk, resident.prompt):.2f}"]
-        print("|", " | ".join([*cells, f"{mapped.prompt / ours.prompt:.1f}"]), "|", flush=True)
+        print("|", " | ".join([*cells, f"{mapped.prompt / ours.prompt:.1f}", f"{ours.stolen:.0%}"]), "|", flush=True)
     print(
         f"\nIn memory: {median(resident_rates):.1f} tokens/s, and {PROMPT_TOKENS / resident.prompt:.0f} for the prompt."
     )
