@@ -115,13 +115,13 @@ class LayerReader {
 const TensorNames* names_in_use(const Family& family, const Tensors& tensors) {
     const auto has = [&](const auto&... parts) {
         const std::string mark = concat(".", parts...);
-        return std::ranges::any_of(tensors, [&](const auto& named) { return named.first.find(mark) != mark.npos; });
+        return std::ranges::any_of(tensors, [&](const auto& named) { return named.first.ends_with(mark); });
     };
     const TensorNames* best = family.names;
     std::array<bool, 3> most{};
     for (const TensorNames* names = best; names != nullptr; names = names->other) {
         const std::array found = {has(names->block, names->router, ".weight"), has(names->block, names->selection_bias),
-                                  names->shared != nullptr && has(names->shared)};
+                                  names->shared != nullptr && has(names->shared, "down_proj.weight")};
         if (found > most) best = names, most = found;
     }
     return best;

@@ -85,14 +85,15 @@ inline constexpr TensorNames kHunyuanV3Names = {.block = "mlp.",
                                                 .selection_bias = "expert_bias",
                                                 .shared = "mlp.shared_mlp.",
                                                 .other = &kMixtralInMemory};
-inline constexpr TensorNames kLagunaInMlx = {
-    .block = "mlp.", .router = "gate.proj", .shared = "mlp.shared_expert.", .other = &kDeepSeekNames};
+inline constexpr TensorNames kLagunaInMlx = {.block = "mlp.", .router = "gate.proj", .shared = "mlp.shared_expert."};
 /// poolside's own releases for MLX.
 inline constexpr TensorNames kLagunaForMlx = {.block = "mlp.", .shared = "mlp.shared_expert.", .other = &kLagunaInMlx};
+inline constexpr TensorNames kLagunaInMemory = {
+    .block = "mlp.", .shared = "mlp.shared_experts.", .other = &kLagunaForMlx};
 inline constexpr TensorNames kLagunaNames = {.block = "mlp.",
                                              .selection_bias = "experts.e_score_correction_bias",
                                              .shared = "mlp.shared_expert.",
-                                             .other = &kLagunaForMlx};
+                                             .other = &kLagunaInMemory};
 inline constexpr TensorNames kGraniteInMemory = {
     .block = "block_sparse_moe.", .router = "router", .shared = "shared_mlp."};
 inline constexpr TensorNames kGraniteNames = {
