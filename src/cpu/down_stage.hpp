@@ -17,6 +17,7 @@ class DownStage {
         const ExpertLayer& layer;
         const Device& device;
         const Assignment& assignment;
+        const TokensInUse& in_use;
         const Runs& runs;
         const ExpertsSchedule& schedule;
         const float* weight_of_row;  ///< Null for weights of 1.
@@ -61,6 +62,7 @@ class DownStage {
     }
 
     void sum_token(Task task) const {
+        if (is_already_summed(task.row)) return;
         constexpr int64_t kMost = ExpertsSchedule::kSummedPanels;
         const Interval panels = job_.schedule.panels_to_sum(task);
         TileRow sums[kMost];
@@ -87,6 +89,7 @@ class DownStage {
         TileRow* const sums = strips_ + worker * job_.schedule.strip_panels() * tokens;  // [panel][token]
         const auto for_each_sum = [&](auto visit) {
             for (int64_t token = 0; token < tokens; ++token) {
+                if (is_already_summed(token)) continue;
                 for (int64_t i = 0; i < strip.size(); ++i)
                     (this->*visit)(sums[i * tokens + token], token, strip.first + i);
             }
@@ -117,6 +120,11 @@ class DownStage {
     static constexpr int32_t kNoRow = -1;
 
     int32_t token_of(int32_t row) const { return job_.assignment.slot(row) / slots_per_token_; }
+    /// It has nothing to add, and its base is where its sum goes.
+    bool is_already_summed(int64_t token) const {
+        return !job_.in_use.has(token) && job_.base != nullptr && job_.y.dtype == DType::f32 &&
+               job_.y.at(token) == static_cast<const void*>(job_.base + token * job_.y.cols);
+    }
     int cols_of(int64_t panel) const {
         return static_cast<int>(std::min<int64_t>(kPanelRows, job_.y.cols - panel * kPanelRows));
     }
