@@ -36,6 +36,8 @@ Features detect_features() {
     if (__builtin_cpu_is("intel"))
         has.core = (extended.edx & bit_AVX512FP16) != 0 ? Core::sapphire_rapids : Core::intel;
     if (__builtin_cpu_is("amdfam19h")) has.core = Core::zen_3_or_4;
+    const unsigned family = (basic.eax >> 8 & 0xF) + (basic.eax >> 20 & 0xFF);
+    if (__builtin_cpu_is("amd") && family == 0x1A) has.core = Core::zen_5;
     return has;
 }
 

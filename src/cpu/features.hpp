@@ -3,7 +3,7 @@
 namespace moeq::cpu {
 
 /// The microarchitectures that are tuned apart.
-enum class Core { other, zen_3_or_4, intel, sapphire_rapids, arm };
+enum class Core { other, zen_3_or_4, zen_5, intel, sapphire_rapids, arm };
 
 /// What the processor has and the system lets a process use. Each set includes those that its path builds on.
 struct Features {
