@@ -22,26 +22,6 @@ struct Assignment {
     int32_t slot(int32_t row) const { return slot_of_row != nullptr ? slot_of_row[row] : row; }
 };
 
-/// Which tokens have a row. In a wave of streamed experts, most have none.
-class TokensInUse {
-  public:
-    TokensInUse(const Assignment& assignment, int64_t tokens) : assignment_(assignment), tokens_(tokens) {}
-
-    void carve(Carver& carver) { used_ = carver.take<bool>(tokens_); }
-    void find() {
-        std::fill_n(used_, tokens_, false);
-        const auto slots_per_token = static_cast<int32_t>(assignment_.slots / tokens_);
-        for (int32_t row = 0; row < assignment_.expert_begin.back(); ++row)
-            used_[assignment_.slot(row) / slots_per_token] = true;
-    }
-    bool has(int64_t token) const { return used_[token]; }
-
-  private:
-    const Assignment& assignment_;
-    int64_t tokens_;
-    bool* used_ = nullptr;
-};
-
 /// Rows of one expert that a kernel takes together.
 struct Run {
     int32_t expert;

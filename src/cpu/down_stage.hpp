@@ -17,7 +17,6 @@ class DownStage {
         const ExpertLayer& layer;
         const Device& device;
         const Assignment& assignment;
-        const TokensInUse& in_use;
         const Runs& runs;
         const ExpertsSchedule& schedule;
         const float* weight_of_row;  ///< Null for weights of 1.
@@ -33,6 +32,7 @@ class DownStage {
         const bool stores = job_.schedule.products_first();
         inputs_ = carver.take<uint8_t>(job_.assignment.slots * job_.input_stride + kStackOvershoot);
         stored_ = carver.take<TileRow>(job_.schedule.stored_tiles());
+        has_rows_ = carver.take<bool>(job_.y.rows);
         first_row_of_token_ = carver.take<int32_t>(stores ? job_.y.rows : 0);
         next_row_ = carver.take<int32_t>(stores ? job_.assignment.slots : 0);
         strips_ = carver.take<TileRow>(job_.device.threads * job_.schedule.strip_panels() * job_.y.rows);
@@ -40,6 +40,13 @@ class DownStage {
 
     /// The prepared input of a row of the plan.
     uint8_t* input_of(int64_t row) const { return inputs_ + row * job_.input_stride; }
+
+    /// Must come before `has_rows` and the sums. In a wave of streamed experts, most tokens have none.
+    void find_tokens_with_rows() const {
+        std::fill_n(has_rows_, job_.y.rows, false);
+        for (int32_t row = 0; row < job_.assignment.expert_begin.back(); ++row) has_rows_[token_of(row)] = true;
+    }
+    bool has_rows(int64_t token) const { return has_rows_[token]; }
 
     /// Must come before `sum_token`.
     void link_each_tokens_rows() const {
@@ -122,7 +129,7 @@ class DownStage {
     int32_t token_of(int32_t row) const { return job_.assignment.slot(row) / slots_per_token_; }
     /// It has nothing to add, and its base is where its sum goes.
     bool is_already_summed(int64_t token) const {
-        return !job_.in_use.has(token) && job_.base != nullptr && job_.y.dtype == DType::f32 &&
+        return !has_rows(token) && job_.base != nullptr && job_.y.dtype == DType::f32 &&
                job_.y.at(token) == static_cast<const void*>(job_.base + token * job_.y.cols);
     }
     int cols_of(int64_t panel) const {
@@ -151,6 +158,7 @@ class DownStage {
     int32_t slots_per_token_;
     uint8_t* inputs_ = nullptr;
     TileRow* stored_ = nullptr;
+    bool* has_rows_ = nullptr;  // [token]
     int32_t* first_row_of_token_ = nullptr;
     int32_t* next_row_ = nullptr;  // of the same token
     TileRow* strips_ = nullptr;    // one for each worker

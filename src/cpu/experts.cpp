@@ -55,17 +55,16 @@ class ExpertsRegion {
           inputs_(inputs_of(layer, x, assignment.slots)),
           intermediate_stride_(intermediate_stride(layer)),
           unrotated_stride_(unrotated_stride(layer)),
-          in_use_(assignment, x.rows),
           runs_(assignment, run_limit(layer).as_probed(device.probe)),
           up_panels_(layer.up.bank().panels()),
           schedule_(device.team, {x.rows, assignment.slots, up_panels_, layer.down.bank().panels(),
                                   intermediate_stride_, layer.gate.has_value()}),
-          down_({layer, device, assignment, in_use_, runs_, schedule_,
-                 layer.weight_before_expert ? nullptr : weight_of_row, base, y, intermediate_stride_}) {}
+          down_({layer, device, assignment, runs_, schedule_, layer.weight_before_expert ? nullptr : weight_of_row,
+                 base, y, intermediate_stride_}) {}
 
     void run(Stopwatch& watch) {
         const ScratchPool::Lease lease(device_.scratch, [&](Carver& carver) { carve(carver); });
-        in_use_.find();
+        down_.find_tokens_with_rows();
         runs_.cut();
         if (device_.probe.sink) std::memset(down_.input_of(0), 0, assignment_.slots * intermediate_stride_);
         if (schedule_.gate_apart()) std::uninitialized_value_construct_n(half_done_, runs_.size() * up_panels_);
@@ -118,7 +117,6 @@ class ExpertsRegion {
 
     void carve(Carver& carver) {
         inputs_.carve(carver, device_.threads * (inputs_.converts_by_run() ? 2 : 1), runs_.longest());
-        in_use_.carve(carver);
         runs_.carve(carver);
         schedule_.carve(carver);
         const int64_t halves = schedule_.gate_apart() ? up_panels_ * assignment_.slots : 0;
@@ -132,7 +130,7 @@ class ExpertsRegion {
         schedule_.prepare.work(worker, [&](Task task, Task) {
             const int64_t token = schedule_.token_to_prepare(task);
             if (token < 0) return down_.link_each_tokens_rows();
-            if (in_use_.has(token)) inputs_.prepare(token);
+            if (down_.has_rows(token)) inputs_.prepare(token);
         });
         Readers readers{{inputs_, assignment_, worker},
                         {inputs_, assignment_, device_.threads + worker},
@@ -226,7 +224,6 @@ class ExpertsRegion {
     PreparedTokens inputs_;
     int64_t intermediate_stride_;
     int64_t unrotated_stride_;
-    TokensInUse in_use_;
     Runs runs_;
     int64_t up_panels_;
     ExpertsSchedule schedule_;
